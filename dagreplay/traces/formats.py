@@ -1,0 +1,110 @@
+"""The table of formats, and how a file's content tells them apart."""
+
+import re
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+import attrs
+import msgspec
+from msgspec import Raw
+
+from dagreplay.traces.files import TraceFile
+from dagreplay.traces.reading import Reading, RowError
+from dagreplay.traces.schema import explain
+from graphcore.errors import InputError
+from graphcore.graph import Graph
+
+Reader = Callable[[Sequence[TraceFile], Reading], Graph]
+
+
+@attrs.frozen
+class Format:
+    name: str
+    reader: str
+    """Imported on use, as module:function."""
+    merges_files: bool = False
+    """Whether all files of this format make one input."""
+
+    def read(self, files: Sequence[TraceFile], reading: Reading) -> Graph:
+        module, function = self.reader.split(":")
+        reader: Reader = getattr(import_module(f"dagreplay.{module}"), function)
+        return reader(files, reading)
+
+
+AGENTIC_V2 = Format("agentic Mooncake v2", "traces.agentic:read")
+AGENTIC_V1 = Format("agentic Mooncake v1", "traces.mooncake:read_agentic_v1")
+MOONCAKE = Format("Mooncake", "traces.mooncake:read_plain")
+WEKA = Format("Weka", "traces.weka.reader:read", merges_files=True)
+DYNAMO = Format("Dynamo request trace", "traces.dynamo:read", merges_files=True)
+APPLIED_COMPUTE = Format("Applied Compute", "traces.applied_compute:read")
+BRANCH_LOG = Format("branch log", "recording.branch_log:read", merges_files=True)
+JOURNAL = Format("journal", "recording.journal_reader:read")
+
+_CONVERT = "Convert it to agentic Mooncake v2 (see docs/formats.md)."
+_UNPACK = "Unpack it first; only gzip is read directly."
+_REFUSED_HEADS = {
+    rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.": ("UTF-16 text", "Save it as UTF-8."),
+    rb"PK\x03\x04": ("a zip archive", _UNPACK),
+    rb"\xfd7zXZ|BZh\d|\x28\xb5\x2f\xfd": ("an xz, bzip2 or zstd file", _UNPACK),
+    rb".{257}ustar": ("a tar archive", _UNPACK),
+    rb"PAR1": ("a Parquet file", "Export its rows as JSONL."),
+    rb"version https://git-lfs": ("a Git LFS pointer", "Fetch the real file with git lfs pull."),
+    rb"[^{\n]*Request tokens": ("a BurstGPT CSV file", _CONVERT),
+}
+# The first entry with a key that the first row has decides.
+_BY_KEY: list[tuple[set[str], Format | tuple[str, str]]] = [
+    ({"event_type"}, DYNAMO),
+    ({"due_perf_ns", "origin_perf_ns"}, ("part of a run folder", "Pass the trace that the run replayed.")),
+    ({"play_id", "not_before_ms", "dependencies"}, AGENTIC_V2),
+    ({"requests"}, WEKA),
+    ({"num_turns", "tool_call_latency"}, APPLIED_COMPUTE),
+    ({"branch_id", "agent_id"}, BRANCH_LOG),
+    ({"chat_id", "parent_chat_id"}, ("a Bailian trace", _CONVERT)),
+    ({"turns"}, ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record.")),
+    ({"resourceSpans", "resource_spans"}, ("an OpenTelemetry export", _CONVERT)),
+    ({"metrics"}, ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
+    ({"text_input", "messages", "payload"}, ("a Mooncake file with literal prompts", "Write them as a branch log.")),
+    ({"input_length", "input_tokens", "output_length", "output_tokens", "hash_ids"}, MOONCAKE),
+]
+_HEAD_BYTES = 2048
+_OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{[^{]*"requests"\s*:\s*\[\s*\{')
+_decode_keys = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def detect(file: TraceFile) -> Format:
+    head = file.head(_HEAD_BYTES)
+    if head.startswith(b"SQLite format 3\0"):
+        return JOURNAL
+    if _OPENS_A_WEKA_PLAY.match(head):  # Spares a pass over what may be megabytes.
+        return WEKA
+    for pattern, refusal in _REFUSED_HEADS.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise _refused(file.name, *refusal)
+    line, text = next(file.documents(), (0, ""))
+    if not text:
+        raise InputError(f"{file.name}: the file is empty. Check that it was written, and copied whole.")
+    place = file.place(line)
+    if not text.lstrip().startswith("{"):
+        raise InputError(f"{place}: not a trace: expected a JSON object, found {text.strip()[:40]!r}. {_CONVERT}")
+    try:
+        keys = _decode_keys(text)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        fault: RowError = explain(error, text)
+        raise InputError(f"{file.place(line + fault.lines_in)}: {fault}") from None
+    if b"agentic_mooncake" in bytes(keys.get("schema", b"")):
+        return AGENTIC_V2
+    if bytes(keys.get("event", b"")).startswith(b"{"):
+        return DYNAMO
+    found = next((outcome for telling, outcome in _BY_KEY if not telling.isdisjoint(keys)), None)
+    if found is None:
+        raise InputError(f"{place}: no known trace format has the keys {list(keys)[:8]!r:.200}. {_CONVERT}")
+    if not isinstance(found, Format):
+        raise _refused(place, *found)
+    if found is MOONCAKE and "request_id" in keys:
+        names_parents = any('"wait_for"' in row or '"tool_wait_ms"' in row for _, row in file.documents())
+        return AGENTIC_V1 if names_parents else MOONCAKE
+    return found
+
+
+def _refused(place: str, what: str, remedy: str) -> InputError:
+    return InputError(f"{place}: this is {what}, which dagreplay does not read as a trace. {remedy}")

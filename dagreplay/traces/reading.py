@@ -1,0 +1,86 @@
+"""What the readers of one load share: the user's options, and what they have to tell the user."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, TypeVar
+
+import attrs
+
+from dagreplay.traces.files import TraceFile
+from graphcore.errors import FAULTS_SHOWN, InputError, require_count
+from graphcore.limits import MAX_REQUESTS
+from graphcore.prefix_tree import FILE_SCOPE
+
+NestedTimes = Literal["auto", "relative", "absolute"]
+DEFAULT_BLOCK_TOKENS = 512
+
+Row = TypeVar("Row")
+
+
+class RowError(Exception):
+    """What is wrong with one document, and the remedy. The reader's loop adds the place."""
+
+    def __init__(self, cause: str, lines_in: int = 0) -> None:
+        super().__init__(cause)
+        self.lines_in = lines_in
+
+
+@attrs.frozen(kw_only=True)
+class ReadOptions:
+    """What a trace file cannot say for itself.
+
+    Parameters
+    ----------
+    block_size
+        Tokens for each hash id in headerless Mooncake files (512 if not given).
+    nested_times
+        Whether a Weka subagent's request times count from the subagent's start.
+    skip_unreplayable
+        Go on without the recorded branches whose input is missing or corrupt.
+    """
+
+    block_size: int | None = None
+    nested_times: NestedTimes = "auto"
+    skip_unreplayable: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        require_count("--block-size", self.block_size)
+        if self.nested_times not in ("auto", "relative", "absolute"):
+            raise InputError(f"--nested-times must be auto, relative or absolute, not {self.nested_times!r}.")
+
+
+@attrs.define
+class Reading:
+    options: ReadOptions = ReadOptions()
+    notes: dict[str, str] = attrs.Factory(dict)
+    _scopes: int = 0
+    _place: tuple[TraceFile, int] | None = None
+
+    def note(self, text: str) -> None:
+        """Tell the user once, with the place where it first came up."""
+        if text not in self.notes:
+            self.notes[text] = f"{self._place[0].place(self._place[1])}: {text}" if self._place else text
+
+    def next_scope(self) -> str:
+        """A label for a file's hash ids, which also keeps apart the names that we make up for its rows."""
+        self._scopes += 1
+        return FILE_SCOPE if self._scopes == 1 else f"input{self._scopes}:"
+
+    def each(self, files: Iterable[TraceFile], parse: Callable[[str], Row]) -> Iterator[tuple[TraceFile, int, Row]]:
+        """What `parse` makes of each document. Its faults are gathered, so the user sees several."""
+        faults: list[str] = []
+        count = 0
+        for file in files:
+            for line, text in file.documents():
+                self._place = file, line
+                count += 1
+                try:
+                    yield file, line, parse(text)
+                except RowError as error:
+                    faults.append(f"{file.place(line + error.lines_in)}: {error}")
+                    if len(faults) > FAULTS_SHOWN:
+                        raise InputError(*faults) from None
+                if count > MAX_REQUESTS:
+                    raise InputError(f"{file.place(line)}: over {MAX_REQUESTS:,} rows. Split the trace.")
+        self._place = None
+        if faults:
+            raise InputError(*faults)

@@ -1,0 +1,110 @@
+"""Splits the calls of one scope into conversations, by which history each one extends."""
+
+from heapq import heappop, heappush
+
+import attrs
+
+from dagreplay.traces.weka.call import EPSILON_S, Call
+from graphcore.tree_builder import TreeBuilder
+
+_PREAMBLE_MAX_OUTPUT = 64
+_SEAM_MAX_GAP_S = 3600
+
+
+@attrs.define(eq=False)
+class Chain:
+    calls: list[Call]
+    tail: Call | None = None
+    """Its latest call with hash ids."""
+    source: Call | None = None
+    """The call from whose history it forked."""
+    depth: int = 0
+
+
+def split_streams(scope: list[Call], tree: TreeBuilder) -> list[Chain]:
+    """The main stream, then the workers by start."""
+    calls = sorted(scope, key=lambda call: call.order)
+    preamble = [calls.pop(0)] if _opens_with_preamble(calls, tree) else []
+    chains = _mend_seams(_grow_chains(calls, tree), tree)
+    chains.sort(key=lambda chain: chain.calls[0].order)
+    if preamble:
+        chains[0].calls = sorted(preamble + chains[0].calls, key=lambda call: call.order)
+    return chains
+
+
+def _opens_with_preamble(calls: list[Call], tree: TreeBuilder) -> bool:
+    first, *others = calls
+    if not others or not first.id_count:
+        return False
+    if any(tree.shared_depth(first.ids, other.ids) for other in others):
+        return False
+    if first.output_length <= _PREAMBLE_MAX_OUTPUT:
+        return True
+    return tree.ids_along([first.ids]).isdisjoint(tree.ids_along([other.ids for other in others]))
+
+
+def _grow_chains(calls: list[Call], tree: TreeBuilder) -> list[Chain]:
+    chains = [Chain([])]
+    for call in calls:
+        chain = chains[0] if not call.id_count or chains[0].tail is None else _chain_for(call, chains, tree)
+        chain.calls.append(call)
+        if call.id_count:
+            chain.tail = call
+    return chains
+
+
+def _chain_for(call: Call, chains: list[Chain], tree: TreeBuilder) -> Chain:
+    extended, extended_ids = None, 0
+    source, source_rank = None, (0, 0)
+    for chain in chains:  # Oldest first, so only a better one replaces it.
+        tail = chain.tail
+        assert tail is not None
+        shared, tail_ids = tree.shared_depth(tail.ids, call.ids), tail.id_count
+        if shared == tail_ids > extended_ids and tail.model == call.model and tail.ended_by(call):
+            extended, extended_ids = chain, tail_ids
+        if shared and (shared, tail_ids) > source_rank:
+            source, source_rank = tail, (shared, tail_ids)
+    if extended:
+        return extended
+    chains.append(Chain([], source=source, depth=source_rank[0]))
+    return chains[-1]
+
+
+def _mend_seams(chains: list[Chain], tree: TreeBuilder) -> list[Chain]:
+    """Rejoins each history that was rewritten, which looks like a fork from a chain that then stops."""
+    age = {chain: number for number, chain in enumerate(chains)}
+    chain_ending_in = {chain.tail: chain for chain in chains}
+    forks: dict[Call, list[Chain]] = {}
+    for chain in chains:
+        if chain.source:
+            forks.setdefault(chain.source, []).append(chain)
+    by_name = {call.name: call for chain in chains for call in chain.calls}
+    work = sorted(source.name for source in forks)
+    while work:
+        source = by_name[heappop(work)]
+        owner = chain_ending_in.get(source)
+        candidates = [fork for fork in forks.get(source, []) if _can_continue(source, fork)]
+        if owner is None or not candidates:
+            continue
+        heir = min(candidates, key=lambda fork: (-fork.depth, fork.calls[0].start_s, age[fork]))
+        tail = heir.tail
+        assert tail is not None
+        owner.calls += heir.calls
+        owner.tail = tail
+        chain_ending_in[tail] = chain_ending_in.pop(source)
+        del age[heir]
+        for fork in forks.pop(source):
+            first = fork.calls[0]
+            if fork is heir or first.start_s + EPSILON_S < tail.start_s:
+                continue
+            if shared := tree.shared_depth(first.ids, tail.ids):
+                fork.source, fork.depth = tail, shared
+                forks.setdefault(tail, []).append(fork)
+        heappush(work, tail.name)
+    return list(age)
+
+
+def _can_continue(source: Call, fork: Chain) -> bool:
+    first = fork.calls[0]
+    stale = first.start_s - source.end_s > _SEAM_MAX_GAP_S and 2 * fork.depth < source.id_count
+    return first.model == source.model and source.ended_by(first) and not stale

@@ -1,0 +1,72 @@
+"""Writes any trace as agentic Mooncake v2."""
+
+import gzip
+import hashlib
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Unpack
+
+import msgspec
+from msgspec import Raw
+
+from dagreplay.output import replacing
+from dagreplay.progress import progress_bar
+from dagreplay.traces.agentic import SCHEMA_NAME, Dependency, Header, Row, Source
+from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
+from graphcore.graph import Graph
+from graphcore.prefix_tree import FILE_SCOPE
+from graphcore.units import NS_PER_MS
+
+_encode = msgspec.json.Encoder().encode
+
+
+def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **options: Unpack[TraceKeywords]) -> Path:
+    """Write a trace to `out` as agentic Mooncake v2, gzipped if the name ends in .gz.
+
+    A journal or branch log keeps its lengths, timing and prefix sharing, and none of its text.
+    """
+    loaded = load(trace, **options)
+    loaded.warn_of_estimates()
+    graph, path = loaded.graph, Path(out)
+    if lost := sum(bool(request.frozen and request.frozen.unreplayable) for request in graph.requests):
+        log.warning(f"{lost} unreplayable branches are written with a one-token prompt, to keep the graph whole.")
+    digest = hashlib.sha256()
+    for play in graph.plays:
+        digest.update(_encode([play.id, [(r.id, r.input_length, r.output_length, r.edges) for r in play.requests]]))
+    source = Source("dagreplay", digest.hexdigest())
+    header = Header(SCHEMA_NAME, 2, graph.prompts.block_tokens, "local", source)
+    with replacing(path, overwrite=overwrite) as file, progress_bar("Writing", len(graph.plays)) as show:
+        with gzip.GzipFile("", "wb", 4, file, mtime=0) if path.suffix == ".gz" else file as stream:
+            stream.write(_encode(header) + b"\n")
+            for done, lines in enumerate(_play_lines(graph)):
+                stream.writelines(lines)
+                show(done)
+    return path
+
+
+def _play_lines(graph: Graph) -> Iterator[Iterator[bytes]]:
+    tree = graph.prompts
+    # One file's ids stay as they are. Those of several scopes would collide, so they are numbered anew.
+    span_ids = tree.hash_ids if set(tree.scope) == {FILE_SCOPE} else tree.block_numbers
+
+    def line(index: int, ordinal: int) -> bytes:
+        request = graph.requests[index]
+        row = Row(
+            request.id,
+            graph.plays[ordinal].id,
+            request.session_id,
+            request.model,
+            request.input_length,
+            request.output_length,
+            Raw(_encode(list(chain.from_iterable([span_ids(*span) for span in tree.path(index)])))),
+            request.not_before_ns / NS_PER_MS,
+            [Dependency(e.parent, e.trigger, e.delay_ns / NS_PER_MS, e.relation) for e in request.edges],
+            ordinal,
+            None if request.recorded_ns is None else request.recorded_ns / NS_PER_MS,
+            **(request.carried or {}),  # type: ignore[arg-type]
+        )
+        return _encode(row) + b"\n"
+
+    for ordinal, (first, play) in enumerate(graph.indexed_plays()):
+        yield (line(index, ordinal) for index in range(first, first + len(play.requests)))

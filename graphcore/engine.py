@@ -1,0 +1,270 @@
+"""The deadline engine: it hears what happened and says what is due.
+
+Every transition of a request is in this file:
+
+    waiting --its last anchor is heard--> scheduled --take()--> released --ended()--> over
+
+A request that is waiting or scheduled is also over once its play stops or the run is cut off. A
+released request belongs to the driver, which asks `may_send`, stamps the record and hands it back.
+Each request reaches the sink once, when it is over. A play opens when its lead is released and
+closes when all of its requests are over, so memory follows the plays in progress.
+
+Notices may come late, twice or out of order. Deadlines use only the times inside them.
+"""
+
+from collections.abc import Callable, Iterator
+from heapq import heappop, heappush
+from typing import Literal
+
+from msgspec import Struct
+
+from graphcore.admission import Admission, PlaySource
+from graphcore.deadline import Anchors, deadline
+from graphcore.errors import NoticeError, StalledError
+from graphcore.graph import Graph, Play, Request
+from graphcore.record import FAILURES, Gate, Record, Status, new_record
+
+OnError = Literal["stop-play", "abort", "continue"]
+RecordSink = Callable[[int, Record], None]
+"""Takes a request's index and its final record."""
+
+_UNHEARD = 0  # Both clocks start above zero.
+
+
+class Release(Struct, frozen=True, gc=False):
+    """A request that is due, with the record that the driver is to fill in."""
+
+    index: int
+    request: Request
+    record: Record
+
+
+class _OpenPlay(Struct, gc=False):
+    play: Play
+    lead: Request
+    lane: int | None
+    unfinished: int
+    latest_end_ns: int = 0
+    latest_request_id: str = ""
+    stopped_because: str | None = None
+
+
+class _Slot(Anchors, gc=False):
+    index: int
+    request: Request
+    owner: _OpenPlay
+    unheard_anchors: int
+    after_dispatch: "list[_Slot] | None" = None
+    after_completion: "list[_Slot] | None" = None
+    record: Record | None = None  # Held from release until it is over.
+    released: bool = False
+    over: bool = False
+
+
+class Engine:
+    def __init__(self, graph: Graph, plays: PlaySource, sink: RecordSink, on_error: OnError = "stop-play") -> None:
+        self.rejected_notices = 0
+        self.cut_off_reason: str | None = None
+        self.in_flight = 0
+        self._graph = graph
+        self._plays = plays
+        self._sink = sink
+        self._on_error = on_error
+        self._slots: dict[str, _Slot] = {}
+        self._closed = bytearray(len(graph.requests))
+        self._unclosed_plays = 0
+        # The index breaks ties, which gives play order and then row order.
+        self._schedule: list[tuple[int, int, Gate, str | None, _Slot | Admission]] = []
+        for admission in plays.opening():
+            self.admit(admission)
+
+    @property
+    def drained(self) -> bool:
+        return not self._unclosed_plays
+
+    def admit(self, admission: Admission) -> None:
+        number = admission.play_number
+        index = self._graph.first_index[number] + self._graph.plays[number].lead_row
+        self._unclosed_plays += 1
+        heappush(self._schedule, (admission.due_ns, index, "admission", admission.gated_by, admission))
+
+    def next_due_ns(self) -> int | None:
+        """The earliest known deadline, or None while all that is left waits for a notice."""
+        schedule = self._schedule
+        while schedule:
+            head = schedule[0]
+            if not (type(head[4]) is _Slot and head[4].over):
+                return head[0]
+            heappop(schedule)
+        if self._unclosed_plays and not self.in_flight:
+            stuck = next(slot.request.id for slot in self._slots.values() if not slot.over)
+            raise StalledError(f"Request {stuck!r} can never start: nothing is in flight and nothing is due.")
+        return None
+
+    def take(self, now_ns: int) -> Release | None:
+        """The next request that is due. One at a time, since its dispatch may make an earlier row due."""
+        schedule = self._schedule
+        while schedule and schedule[0][0] <= now_ns:
+            due_ns, index, gate, gated_by, entry = heappop(schedule)
+            slot = entry if isinstance(entry, _Slot) else self._open(entry)
+            if slot.over:
+                continue
+            request = slot.request
+            record = slot.record = new_record(request, slot.owner.play.id, slot.owner.lane)
+            record.due_perf_ns, record.gate, record.gated_by = due_ns, gate, gated_by
+            slot.released = True
+            self.in_flight += 1
+            if request.frozen is None or request.frozen.unreplayable is None:
+                return Release(index, request, record)
+            record.status, record.error, record.end_perf_ns = "unreplayable", request.frozen.unreplayable, due_ns
+            self.ended(record, now_ns)
+        return None
+
+    def may_send(self, request_id: str) -> bool:
+        """Whether a released request is still wanted. If not, it is over and the driver forgets it."""
+        slot = self._slots.get(request_id)
+        if slot is None or slot.over:
+            return False
+        if slot.owner.stopped_because is None:
+            return True
+        self._give_up(slot, "skipped", slot.owner.stopped_because)
+        self._close_if_drained(slot.owner)
+        return False
+
+    def dispatched(self, request_id: str, at_ns: int) -> None:
+        slot = self._noticed(request_id)
+        if slot is not None and not slot.over and slot.dispatch_ns == _UNHEARD:
+            self._hear_dispatch(slot, at_ns)
+
+    def ended(self, record: Record, now_ns: int) -> None:
+        """Notice of a completion or a failure. The record carries both of the request's times."""
+        slot = self._noticed(record.request_id)
+        if slot is None or slot.over:
+            return
+        start_ns, end_ns = slot.dispatch_ns or record.start_perf_ns, record.end_perf_ns
+        if end_ns is None or (start_ns is None and record.status == "ok"):
+            raise NoticeError(f"Request {record.request_id!r} is said to have ended, but lacks a start or an end.")
+        if start_ns is not None and end_ns < start_ns:
+            raise NoticeError(f"Request {record.request_id!r} ends {start_ns - end_ns} ns before it starts.")
+        record.start_perf_ns = start_ns
+        owner = slot.owner
+        if end_ns > owner.latest_end_ns:
+            owner.latest_end_ns, owner.latest_request_id = end_ns, record.request_id
+        self._finish(slot, record)
+        if record.status in FAILURES and self._on_error != "continue":
+            if self._on_error == "abort":
+                self.cut_off(now_ns, f"request {record.request_id} failed")
+                return
+            self._stop(owner, f"request {record.request_id} failed")
+        if slot.dispatch_ns == _UNHEARD:
+            self._hear_dispatch(slot, start_ns or end_ns)
+        slot.completion_ns = end_ns
+        if slot.after_completion:
+            self._count_down(slot.after_completion)
+        self._close_if_drained(owner)
+
+    def cut_off(self, now_ns: int, reason: str) -> None:
+        """Cancel all that is left. The driver then drops what it has in flight."""
+        self.cut_off_reason = self.cut_off_reason or reason
+        for slot in self._slots.values():
+            self._closed[slot.index] = True
+            record = slot.record
+            if record is not None and record.end_perf_ns is not None:
+                self._finish(slot, record)  # It ended in time; only the notice is late.
+            elif not slot.over:
+                if record is not None and (start_ns := slot.dispatch_ns or record.start_perf_ns):
+                    record.start_perf_ns, record.end_perf_ns = start_ns, max(now_ns, start_ns)
+                self._give_up(slot, "cancelled", reason)
+        unopened = [entry.play_number for *_, entry in self._schedule if isinstance(entry, Admission)]
+        for number in sorted([*unopened, *self._plays.close()]):
+            for index, record in unsent_records(self._graph, number, "cancelled", reason):
+                self._sink(index, record)
+        self._slots.clear()
+        self._schedule.clear()
+        self._unclosed_plays = 0
+
+    def _noticed(self, request_id: str) -> _Slot | None:
+        slot = self._slots.get(request_id)
+        if slot is not None and slot.released:
+            return slot
+        index = self._graph.index_of.get(request_id)
+        if index is None:
+            raise NoticeError(f"Notice for {request_id!r}, which is not a request of this run.")
+        if not self._closed[index]:
+            raise NoticeError(f"Notice for request {request_id!r}, which was never released.")
+        self.rejected_notices += 1
+        return None
+
+    def _open(self, admission: Admission) -> _Slot:
+        play = self._graph.plays[admission.play_number]
+        owner = _OpenPlay(play, play.lead, admission.lane, len(play.requests))
+        # Each request waits for its edges and, because of its floor, for the lead's dispatch.
+        members = [
+            _Slot(_UNHEARD, _UNHEARD, index, request, owner, len(request.edges) + 1)
+            for index, request in enumerate(play.requests, self._graph.first_index[admission.play_number])
+        ]
+        slots = self._slots
+        for slot in members:
+            slots[slot.request.id] = slot
+        lead = members.pop(play.lead_row)
+        lead.after_dispatch = members.copy()
+        for slot in members:
+            for edge in slot.request.edges:
+                parent = slots[edge.parent]
+                if edge.trigger == "completion":
+                    dependants = parent.after_completion = parent.after_completion or []
+                else:
+                    dependants = parent.after_dispatch = parent.after_dispatch or []
+                dependants.append(slot)
+        return lead
+
+    def _hear_dispatch(self, slot: _Slot, at_ns: int) -> None:
+        slot.dispatch_ns = at_ns
+        if slot.after_dispatch:
+            self._count_down(slot.after_dispatch)
+
+    def _count_down(self, dependants: list[_Slot]) -> None:
+        for slot in dependants:
+            slot.unheard_anchors -= 1
+            if not slot.unheard_anchors and not slot.over:
+                due_ns, gate, gated_by = deadline(slot.request, slot.owner.lead, self._slots)
+                heappush(self._schedule, (due_ns, slot.index, gate, gated_by, slot))
+
+    def _stop(self, owner: _OpenPlay, reason: str) -> None:
+        if owner.stopped_because is not None:
+            return
+        owner.stopped_because = reason
+        for request in owner.play.requests:
+            if not (slot := self._slots[request.id]).released:
+                self._give_up(slot, "skipped", reason)
+
+    def _give_up(self, slot: _Slot, status: Status, reason: str) -> None:
+        record = slot.record or new_record(slot.request, slot.owner.play.id, slot.owner.lane)
+        record.status, record.error = status, reason
+        self._finish(slot, record)
+
+    def _finish(self, slot: _Slot, record: Record) -> None:
+        slot.over, slot.record = True, None
+        slot.owner.unfinished -= 1
+        self.in_flight -= slot.released
+        self._sink(slot.index, record)
+
+    def _close_if_drained(self, owner: _OpenPlay) -> None:
+        if owner.unfinished:
+            return
+        for request in owner.play.requests:
+            slot = self._slots.pop(request.id)
+            slot.after_dispatch = slot.after_completion = None  # Freeing a long chain would recurse.
+            self._closed[slot.index] = True
+        self._unclosed_plays -= 1
+        if admission := self._plays.refill(owner.lane, owner.latest_end_ns, owner.latest_request_id):
+            self.admit(admission)
+
+
+def unsent_records(graph: Graph, play_number: int, status: Status, reason: str) -> Iterator[tuple[int, Record]]:
+    """The records of a play that never started, each after its index."""
+    play = graph.plays[play_number]
+    for index, request in enumerate(play.requests, graph.first_index[play_number]):
+        record = new_record(request, play.id, None)
+        record.status, record.error = status, reason
+        yield index, record

@@ -1,0 +1,113 @@
+"""The graph: plays of requests joined by edges.
+
+Run folders store these structs as arrays, so a new field goes last and has a default.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Literal, Protocol
+
+import attrs
+from msgspec import Struct
+
+from graphcore.prefix_tree import PrefixTree
+
+Trigger = Literal["dispatch", "completion"]
+Relation = Literal["sequence", "spawn", "join", "replay_barrier"]
+Endpoint = Literal["chat", "completions"]
+
+
+class Edge(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
+    parent: str
+    trigger: Trigger
+    delay_ns: int
+    relation: Relation
+    inferred: bool = False
+    """The recorder deduced this edge; nobody declared it."""
+
+
+class FrozenInput(Struct, frozen=True, gc=False, array_like=True):
+    """What is known of a recorded input. It holds no text, so a run folder may store it."""
+
+    key: str
+    """Its entry in `Graph.recorded`."""
+    endpoint: Endpoint = "chat"
+    parent_truncated: bool = False
+    verified: bool = True
+    lengths_estimated: bool = False
+    unreplayable: str | None = None
+    """Why it cannot be sent, if so."""
+
+
+class Request(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
+    id: str
+    session_id: str
+    model: str
+    input_length: int
+    output_length: int
+    not_before_ns: int
+    edges: tuple[Edge, ...] = ()
+    recorded_ns: int | None = None
+    """How long the call took when it was recorded."""
+    frozen: FrozenInput | None = None
+    carried: dict[str, object] | None = None
+    """Fields of the v2 format that only `convert` uses."""
+
+
+class Play(Struct, frozen=True, gc=False, array_like=True):
+    id: str
+    requests: tuple[Request, ...]
+    lead_row: int
+
+    @property
+    def lead(self) -> Request:
+        return self.requests[self.lead_row]
+
+    def parent_sessions(self) -> dict[str, str]:
+        """For each child session, the session that spawned it."""
+        spawns = [(r.session_id, e.parent) for r in self.requests for e in r.edges if e.relation == "spawn"]
+        session_of = {request.id: request.session_id for request in self.requests} if spawns else {}
+        return {child: session_of[parent] for child, parent in reversed(spawns) if session_of[parent] != child}
+
+
+def make_play(play_id: str, requests: tuple[Request, ...]) -> Play:
+    """A play of requests that have a root among them."""
+    _, lead_row = min((request.not_before_ns, row) for row, request in enumerate(requests) if not request.edges)
+    return Play(play_id, requests, lead_row)
+
+
+class RecordedCall(Protocol):
+    """One recorded model call. It knows no other call, so nothing can be rebuilt from a parent."""
+
+    def body(self) -> bytes:
+        """The request body as frozen, or an error."""
+
+    def output(self) -> str | None:
+        """The reply as recorded, if it was."""
+
+
+@attrs.frozen(slots=False)
+class Graph:
+    """Valid plays in play order. A request's *index* counts through them, row by row."""
+
+    plays: tuple[Play, ...] = attrs.field(repr=False)
+    prompts: PrefixTree
+    recorded: Mapping[str, RecordedCall] = attrs.field(factory=dict, repr=False, eq=False)
+
+    @cached_property
+    def first_index(self) -> list[int]:
+        """The index of each play's first request, and then the number of requests."""
+        return [0, *accumulate(len(play.requests) for play in self.plays)]
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return list(chain.from_iterable(play.requests for play in self.plays))
+
+    @cached_property
+    def index_of(self) -> dict[str, int]:
+        return {request.id: index for index, request in enumerate(self.requests)}
+
+    def indexed_plays(self) -> Iterator[tuple[int, Play]]:
+        """Each play, after the index of its first request."""
+        return zip(self.first_index, self.plays, strict=False)

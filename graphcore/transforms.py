@@ -1,0 +1,187 @@
+"""The trace options, as pure functions from graph to graph."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Literal
+
+import attrs
+from msgspec.structs import replace
+
+from graphcore.errors import InputError, require_amount, require_count
+from graphcore.graph import Graph, Play, Request, make_play
+from graphcore.idle import cap_idle
+from graphcore.limits import MAX_REQUESTS, MAX_TIME_NS, MAX_TOKENS
+from graphcore.prefix_tree import join_trees
+from graphcore.tree_builder import resample
+from graphcore.units import s_to_ns
+from graphcore.validation import in_dependency_order
+
+Floors = Literal["all", "roots"]
+
+
+@attrs.frozen(kw_only=True)
+class TraceOptions:
+    """Changes to a trace. They apply in this order.
+
+    Parameters
+    ----------
+    plays
+        Keep the first N plays.
+    token_scale
+        Scale prompt and output lengths, keeping the shape of prefix sharing.
+    max_context
+        Leave out each request that needs more tokens than this, and all that depend on it.
+    max_idle_s
+        Shorten to this each stretch in which a play does nothing.
+    time_scale
+        Multiply floors and delays by this; 0 leaves only the order.
+    floors
+        With roots, only roots keep their recorded start, so a faster server finishes a play sooner.
+    repeat
+        Make K copies of the plays, each with its own ids and prompts.
+    """
+
+    plays: int | None = None
+    token_scale: float | None = None
+    max_context: int | None = None
+    max_idle_s: float | None = None
+    time_scale: float | None = None
+    floors: Floors = "all"
+    repeat: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        require_count("--plays", self.plays)
+        require_amount("--token-scale", self.token_scale)
+        require_count("--max-context", self.max_context)
+        require_amount("--max-idle-s", self.max_idle_s, allow_zero=True)
+        require_amount("--time-scale", self.time_scale, allow_zero=True)
+        require_count("--repeat", self.repeat)
+        if self.floors not in ("all", "roots"):
+            raise InputError(f"--floors must be all or roots, not {self.floors!r}.")
+
+
+def apply_options(graph: Graph, options: TraceOptions) -> tuple[Graph, list[str]]:
+    """The changed graph, and what the user should be told about it."""
+    notes = []
+    if options.plays is not None:
+        graph = _first_plays(graph, options.plays)
+    if options.token_scale not in (None, 1):
+        graph = _scale_tokens(graph, Fraction(str(options.token_scale)))
+    if options.max_context is not None:
+        graph, notes = _fit_context(graph, options.max_context)
+    if options.max_idle_s is not None:
+        max_idle_ns = s_to_ns(options.max_idle_s)
+        graph = attrs.evolve(graph, plays=tuple(cap_idle(play, max_idle_ns) for play in graph.plays))
+    if options.time_scale not in (None, 1):
+        graph = _scale_time(graph, Fraction(str(options.time_scale)))
+    if options.floors == "roots":
+        graph = _map_requests(graph, lambda request: replace(request, not_before_ns=0) if request.edges else request)
+    if options.repeat is not None and options.repeat > 1:
+        graph = _repeat(graph, options.repeat)
+    return graph, notes
+
+
+def _map_requests(graph: Graph, change: Callable[[Request], Request]) -> Graph:
+    plays = tuple(make_play(play.id, tuple(map(change, play.requests))) for play in graph.plays)
+    return attrs.evolve(graph, plays=plays)
+
+
+def _multiplier(scale: Fraction) -> Callable[[int], int]:
+    """Multiplies exactly, rounding half up."""
+    numerator, denominator = scale.as_integer_ratio()
+    return lambda value: (2 * value * numerator + denominator) // (2 * denominator)
+
+
+def _first_plays(graph: Graph, count: int) -> Graph:
+    plays = graph.plays[:count]
+    return attrs.evolve(graph, plays=plays, prompts=graph.prompts.select(range(graph.first_index[len(plays)])))
+
+
+def _scale_tokens(graph: Graph, scale: Fraction) -> Graph:
+    scaled = _multiplier(scale)
+    if scaled(max(max(request.input_length, request.output_length) for request in graph.requests)) > MAX_TOKENS:
+        raise InputError(f"--token-scale makes a request longer than {MAX_TOKENS:,} tokens. Use a smaller scale.")
+
+    def resize(request: Request) -> Request:
+        carried = {key: value for key, value in (request.carried or {}).items() if key != "output_token_ids"}
+        return replace(
+            request,
+            input_length=max(1, scaled(request.input_length)),
+            output_length=request.output_length and max(1, scaled(request.output_length)),
+            carried=carried or None,
+        )
+
+    resized = _map_requests(graph, resize)
+    block_tokens = max(1, int(graph.prompts.block_tokens * min(scale, Fraction(1))))
+    lengths = [request.input_length for request in resized.requests]
+    return attrs.evolve(resized, prompts=resample(graph.prompts, block_tokens, scale, lengths))
+
+
+def _fit_context(graph: Graph, max_tokens: int) -> tuple[Graph, list[str]]:
+    plays: list[Play] = []
+    kept_indexes: list[int] = []
+    shortened = 0
+    for first_index, play in graph.indexed_plays():
+        lost: set[str] = set()
+        for request in in_dependency_order(play.requests):
+            too_long = request.input_length + request.output_length > max_tokens
+            if too_long or any(edge.parent in lost for edge in request.edges):
+                lost.add(request.id)
+        rows = [row for row, request in enumerate(play.requests) if request.id not in lost]
+        if rows:
+            plays.append(make_play(play.id, tuple(play.requests[row] for row in rows)))
+            kept_indexes += (first_index + row for row in rows)
+            shortened += bool(lost)
+    if not plays:
+        smallest = min(r.input_length + r.output_length for r in graph.requests if not r.edges)
+        raise InputError(
+            f"--max-context {max_tokens} leaves no request: the smallest root needs {smallest:,} tokens. "
+            "Raise it, or shrink the trace with --token-scale."
+        )
+    note = (
+        f"--max-context {max_tokens} left out {len(graph.requests) - len(kept_indexes):,} of "
+        f"{len(graph.requests):,} requests: {len(graph.plays) - len(plays):,} of {len(graph.plays):,} plays "
+        f"are lost and {shortened:,} are cut short."
+    )
+    return attrs.evolve(graph, plays=tuple(plays), prompts=graph.prompts.select(kept_indexes)), [note]
+
+
+def _scale_time(graph: Graph, scale: Fraction) -> Graph:
+    scaled = _multiplier(scale)
+
+    def stretched(time_ns: int) -> int:
+        if (result_ns := scaled(time_ns)) > MAX_TIME_NS:
+            raise InputError("--time-scale makes a floor or a delay too long to count. Use a smaller scale.")
+        return result_ns
+
+    def stretch(request: Request) -> Request:
+        edges = tuple([replace(edge, delay_ns=stretched(edge.delay_ns)) for edge in request.edges])
+        return replace(request, not_before_ns=stretched(request.not_before_ns), edges=edges)
+
+    return _map_requests(graph, stretch)
+
+
+def _repeat(graph: Graph, copies: int) -> Graph:
+    if copies * len(graph.requests) > MAX_REQUESTS:
+        raise InputError(f"--repeat {copies} makes more than {MAX_REQUESTS:,} requests. Use fewer copies.")
+    names = [*(play.id for play in graph.plays), *(request.id for request in graph.requests)]
+    separator = "~"
+    while any(separator in name for name in names):  # A copy of a copy must not take an id twice.
+        separator += "~"
+    prefixes = [f"{copy}{separator}" for copy in range(1, copies)]
+    plays = (*graph.plays, *(_renamed(play, prefix) for prefix in prefixes for play in graph.plays))
+    trees = [graph.prompts, *map(graph.prompts.with_scope_prefix, prefixes)]
+    return attrs.evolve(graph, plays=plays, prompts=join_trees(trees))
+
+
+def _renamed(play: Play, prefix: str) -> Play:
+    requests = tuple(
+        replace(
+            request,
+            id=prefix + request.id,
+            session_id=prefix + request.session_id,
+            edges=tuple([replace(edge, parent=prefix + edge.parent) for edge in request.edges]),
+        )
+        for request in play.requests
+    )
+    return Play(prefix + play.id, requests, play.lead_row)

@@ -1,0 +1,1 @@
+"""The asyncio driver: prompts, HTTP and streams."""

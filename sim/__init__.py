@@ -1,0 +1,1 @@
+"""The SimPy driver and the server models."""
