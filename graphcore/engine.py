@@ -14,7 +14,6 @@ Notices may come late, twice or out of order. Deadlines use only the times insid
 
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
-from typing import Literal
 
 from msgspec import Struct
 
@@ -22,9 +21,9 @@ from graphcore.admission import Admission, PlaySource
 from graphcore.deadline import Anchors, deadline
 from graphcore.errors import NoticeError, StalledError
 from graphcore.graph import Graph, Play, Request
+from graphcore.options import CutOff, Ending, OnError
 from graphcore.record import FAILURES, Gate, Record, Status, new_record
 
-OnError = Literal["stop-play", "abort", "continue"]
 RecordSink = Callable[[int, Record], None]
 """Takes a request's index and its final record."""
 
@@ -63,29 +62,28 @@ class _Slot(Anchors, gc=False):
 
 class Engine:
     def __init__(self, graph: Graph, plays: PlaySource, sink: RecordSink, on_error: OnError = "stop-play") -> None:
-        self.rejected_notices = 0
-        self.cut_off_reason: str | None = None
-        self.in_flight = 0
+        self._rejected_notices = 0
+        self._cut_off: CutOff | None = None
+        self._in_flight = 0
         self._graph = graph
         self._plays = plays
         self._sink = sink
         self._on_error = on_error
         self._slots: dict[str, _Slot] = {}
         self._closed = bytearray(len(graph.requests))
-        self._unclosed_plays = 0
+        self.unclosed_plays = 0
         # The index breaks ties, which gives play order and then row order.
         self._schedule: list[tuple[int, int, Gate, str | None, _Slot | Admission]] = []
         for admission in plays.opening():
             self.admit(admission)
 
-    @property
-    def drained(self) -> bool:
-        return not self._unclosed_plays
+    def ending(self) -> Ending:
+        return Ending(self._cut_off, self._rejected_notices)
 
     def admit(self, admission: Admission) -> None:
         number = admission.play_number
         index = self._graph.first_index[number] + self._graph.plays[number].lead_row
-        self._unclosed_plays += 1
+        self.unclosed_plays += 1
         heappush(self._schedule, (admission.due_ns, index, "admission", admission.gated_by, admission))
 
     def next_due_ns(self) -> int | None:
@@ -96,7 +94,7 @@ class Engine:
             if not (type(head[4]) is _Slot and head[4].over):
                 return head[0]
             heappop(schedule)
-        if self._unclosed_plays and not self.in_flight:
+        if self.unclosed_plays and not self._in_flight:
             stuck = next(slot.request.id for slot in self._slots.values() if not slot.over)
             raise StalledError(f"Request {stuck!r} can never start: nothing is in flight and nothing is due.")
         return None
@@ -113,7 +111,7 @@ class Engine:
             record = slot.record = new_record(request, slot.owner.play.id, slot.owner.lane)
             record.due_perf_ns, record.gate, record.gated_by = due_ns, gate, gated_by
             slot.released = True
-            self.in_flight += 1
+            self._in_flight += 1
             if request.frozen is None or request.frozen.unreplayable is None:
                 return Release(index, request, record)
             record.status, record.error, record.end_perf_ns = "unreplayable", request.frozen.unreplayable, due_ns
@@ -130,6 +128,14 @@ class Engine:
         self._give_up(slot, "skipped", slot.owner.stopped_because)
         self._close_if_drained(slot.owner)
         return False
+
+    def dependants(self, request_id: str) -> list[int]:
+        """The indexes of the requests that a released request is next to hold up."""
+        slot = self._slots[request_id]
+        on_dispatch = slot.after_dispatch or []
+        if slot.request is slot.owner.lead:  # All wait for the lead, but for most it is only their floor.
+            on_dispatch = [other for other in on_dispatch if all(e.parent == request_id for e in other.request.edges)]
+        return [other.index for other in (*on_dispatch, *(slot.after_completion or ()))]
 
     def dispatched(self, request_id: str, at_ns: int) -> None:
         slot = self._noticed(request_id)
@@ -165,7 +171,7 @@ class Engine:
 
     def cut_off(self, now_ns: int, reason: str) -> None:
         """Cancel all that is left. The driver then drops what it has in flight."""
-        self.cut_off_reason = self.cut_off_reason or reason
+        self._cut_off = self._cut_off or CutOff(reason, now_ns)
         for slot in self._slots.values():
             self._closed[slot.index] = True
             record = slot.record
@@ -181,7 +187,7 @@ class Engine:
                 self._sink(index, record)
         self._slots.clear()
         self._schedule.clear()
-        self._unclosed_plays = 0
+        self.unclosed_plays = 0
 
     def _noticed(self, request_id: str) -> _Slot | None:
         slot = self._slots.get(request_id)
@@ -192,7 +198,7 @@ class Engine:
             raise NoticeError(f"Notice for {request_id!r}, which is not a request of this run.")
         if not self._closed[index]:
             raise NoticeError(f"Notice for request {request_id!r}, which was never released.")
-        self.rejected_notices += 1
+        self._rejected_notices += 1
         return None
 
     def _open(self, admission: Admission) -> _Slot:
@@ -246,7 +252,7 @@ class Engine:
     def _finish(self, slot: _Slot, record: Record) -> None:
         slot.over, slot.record = True, None
         slot.owner.unfinished -= 1
-        self.in_flight -= slot.released
+        self._in_flight -= slot.released
         self._sink(slot.index, record)
 
     def _close_if_drained(self, owner: _OpenPlay) -> None:
@@ -256,7 +262,7 @@ class Engine:
             slot = self._slots.pop(request.id)
             slot.after_dispatch = slot.after_completion = None  # Freeing a long chain would recurse.
             self._closed[slot.index] = True
-        self._unclosed_plays -= 1
+        self.unclosed_plays -= 1
         if admission := self._plays.refill(owner.lane, owner.latest_end_ns, owner.latest_request_id):
             self.admit(admission)
 

@@ -64,12 +64,6 @@ class Play(Struct, frozen=True, gc=False, array_like=True):
     def lead(self) -> Request:
         return self.requests[self.lead_row]
 
-    def parent_sessions(self) -> dict[str, str]:
-        """For each child session, the session that spawned it."""
-        spawns = [(r.session_id, e.parent) for r in self.requests for e in r.edges if e.relation == "spawn"]
-        session_of = {request.id: request.session_id for request in self.requests} if spawns else {}
-        return {child: session_of[parent] for child, parent in reversed(spawns) if session_of[parent] != child}
-
 
 def make_play(play_id: str, requests: tuple[Request, ...]) -> Play:
     """A play of requests that have a root among them."""
@@ -107,6 +101,31 @@ class Graph:
     @cached_property
     def index_of(self) -> dict[str, int]:
         return {request.id: index for index, request in enumerate(self.requests)}
+
+    @cached_property
+    def parent_sessions(self) -> dict[tuple[str, str], str]:
+        """For each child, as its play and session, the session that spawned it."""
+        parents: dict[tuple[str, str], str] = {}
+        for play in self.plays:
+            spawns = [(r.session_id, e.parent) for r in play.requests for e in r.edges if e.relation == "spawn"]
+            session_of = {request.id: request.session_id for request in play.requests} if spawns else {}
+            for child, parent_id in spawns:
+                if session_of[parent_id] != child:
+                    parents.setdefault((play.id, child), session_of[parent_id])
+        return parents
+
+    def describe_oversize(self, limit_tokens: int) -> str | None:
+        """If some requests need more tokens than this, says so and names the options that mend it."""
+        over = [r for r in self.requests if r.input_length + r.output_length > limit_tokens]
+        if not over:
+            return None
+        largest = max(over, key=lambda request: request.input_length + request.output_length)
+        tokens = largest.input_length + largest.output_length
+        return (
+            f"{len(over):,} requests need more than the server's {limit_tokens:,} tokens; {largest.id!r} needs "
+            f"{tokens:,}. Leave them out with --max-context {limit_tokens}, or shrink the trace with "
+            f"--token-scale {0.95 * limit_tokens / tokens:.2g}."
+        )
 
     def indexed_plays(self) -> Iterator[tuple[int, Play]]:
         """Each play, after the index of its first request."""

@@ -1,11 +1,13 @@
-"""The options that both drivers share."""
+"""What both drivers take, and what they give back."""
 
-from typing import get_args
+from typing import Literal, get_args
 
 import attrs
 
-from graphcore.engine import OnError
 from graphcore.errors import InputError, require_amount, require_count
+
+OnError = Literal["stop-play", "abort", "continue"]
+DURATION_REACHED = "reached --duration-s"
 
 
 @attrs.frozen(kw_only=True)
@@ -31,3 +33,17 @@ class ReplayOptions:
         require_amount("--duration-s", self.duration_s)
         if self.on_error not in get_args(OnError):
             raise InputError(f"--on-error must be one of {', '.join(get_args(OnError))}, not {self.on_error!r}.")
+
+
+@attrs.frozen
+class CutOff:
+    reason: str
+    at_perf_ns: int
+
+
+@attrs.frozen
+class Ending:
+    """What a run's records do not say about it."""
+
+    cut_off: CutOff | None = None
+    rejected_notices: int = 0

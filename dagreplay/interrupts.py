@@ -1,0 +1,33 @@
+"""Turns Ctrl-C and SIGTERM into a request to stop, so that a run can complete its folder."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_REASONS = {signal.SIGINT: "interrupted by Ctrl-C", signal.SIGTERM: "stopped by SIGTERM"}
+EXIT_CODES = {reason: 128 + number for number, reason in _REASONS.items()}
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the work. `result` is what had been done by then, if anything."""
+
+    def __init__(self, reason: str, result: object = None) -> None:
+        super().__init__(reason)
+        self.exit_code = EXIT_CODES[reason]
+        self.result = result
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Callable[[], str | None]]:
+    """Yields a function that gives the reason to stop, once there is one."""
+    reasons: list[str] = []
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for number, reason in _REASONS.items():
+            previous[number] = signal.signal(number, lambda *_, reason=reason: reasons.append(reason))  # type: ignore[misc]
+    try:
+        yield lambda: reasons[0] if reasons else None
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""The commands that replay a trace: simulate, run and demo."""

@@ -1,0 +1,1 @@
+"""Run folders: writing them, summarising them, reading them back and verifying them."""

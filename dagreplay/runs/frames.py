@@ -1,0 +1,59 @@
+"""A run's files as polars frames."""
+
+from pathlib import Path
+from typing import get_args, get_type_hints
+
+import polars as pl
+
+from graphcore.errors import InputError
+from graphcore.units import NS_PER_MS, NS_PER_S
+
+
+def read_lines(path: Path, row_type: type, *, torn_end_allowed: bool = False) -> pl.DataFrame:
+    def dtype(hint: object) -> type[pl.DataType]:
+        kinds = {hint, *get_args(hint)}
+        return pl.Boolean if bool in kinds else pl.Int64 if int in kinds else pl.String
+
+    schema = {name: dtype(hint) for name, hint in get_type_hints(row_type).items()}
+    content = path.read_bytes()
+    if torn_end_allowed:
+        content = content[: content.rfind(b"\n") + 1]
+    try:
+        return pl.read_ndjson(content, schema=schema) if content else pl.DataFrame(schema=schema)
+    except pl.exceptions.PolarsError as error:
+        raise InputError(f"{path}: is damaged ({error}). dagreplay verify names the line.") from None
+
+
+def with_metrics(records: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
+    """Adds times from the origin, and each request's metrics, which are null unless it is `ok`."""
+
+    def between_ms(earlier: str, later: str) -> pl.Expr:
+        return (pl.col(f"{later}_perf_ns") - pl.col(f"{earlier}_perf_ns")) / NS_PER_MS
+
+    ok, gaps = pl.col("status") == "ok", pl.col("usage_completion_tokens") - 1
+    return records.with_columns(
+        start_s=(pl.col("start_perf_ns") - origin_ns) / NS_PER_S,
+        end_s=(pl.col("end_perf_ns") - origin_ns) / NS_PER_S,
+        ttft_ms=pl.when(ok).then(between_ms("start", "first_token")),
+        itl_ms=pl.when(ok & (gaps > 0)).then(between_ms("first_token", "last_token") / gaps),
+        latency_ms=pl.when(ok).then(between_ms("start", "last_token")),
+        time_to_eof_ms=pl.when(ok).then(between_ms("start", "end")),
+        lateness_ms=between_ms("due", "start"),
+    )
+
+
+def plays_frame(records: pl.DataFrame) -> pl.DataFrame:
+    whole = (pl.col("status") == "ok").all()
+    span_ns = pl.col("end_perf_ns").max() - pl.col("start_perf_ns").min()
+    plays = records.group_by("play_id").agg(
+        pl.col("lane").first(),
+        pl.col("start_s").min(),
+        pl.col("end_s").max(),
+        play_time_ms=pl.when(whole).then(span_ns / NS_PER_MS),
+        requests=pl.len(),
+        ok=(pl.col("status") == "ok").sum(),
+        sessions=pl.col("session_id").n_unique(),
+        input_tokens=pl.col("input_length").sum(),
+        output_tokens=pl.col("output_length").sum(),
+    )
+    return plays.sort("start_s", "play_id", nulls_last=True)

@@ -1,0 +1,46 @@
+"""graph.jsonl: the prefix tree on its first line, then a play to a line."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import attrs
+import msgspec
+
+from graphcore.errors import InputError
+from graphcore.graph import Graph, Play
+from graphcore.prefix_tree import PrefixTree
+
+_PLAYS_PER_WRITE = 256
+_encoder = msgspec.json.Encoder(enc_hook=array.tolist)
+
+
+def _chunks(graph: Graph) -> Iterator[bytes]:
+    yield _encoder.encode(attrs.asdict(graph.prompts, recurse=False)) + b"\n"
+    for first in range(0, len(graph.plays), _PLAYS_PER_WRITE):
+        yield _encoder.encode_lines(graph.plays[first : first + _PLAYS_PER_WRITE])
+
+
+def write_graph(graph: Graph, file: BinaryIO | None = None) -> str:
+    """Returns the graph's digest, which does not depend on the format that it was read from."""
+    digest = hashlib.sha256()
+    for chunk in _chunks(graph):
+        digest.update(chunk)
+        if file:
+            file.write(chunk)
+    return digest.hexdigest()
+
+
+def read_graph(path: Path, digest: str) -> Graph:
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise InputError(f"{path}: does not match the digest in run.json. Restore the folder from a copy.")
+    plays_at = content.index(b"\n") + 1
+    tree = msgspec.json.decode(content[:plays_at])
+    for name, value in tree.items():
+        if name not in ("block_tokens", "scope"):
+            tree[name] = array("Q" if name == "ids" else "q", value)
+    plays = msgspec.json.Decoder(Play).decode_lines(memoryview(content)[plays_at:])
+    return Graph(tuple(plays), PrefixTree(**tree))

@@ -1,0 +1,103 @@
+"""The numbers that a summary needs from each record, in arrays of a fixed size."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphcore.graph import Graph
+from graphcore.record import Record, Status
+from graphcore.shape import ideal_cache_reuse
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+STATUSES: tuple[Status, ...] = get_args(Status)
+PROMPT_PARTS = ("device_hit_tokens", "host_hit_tokens", "other_replica_tokens", "evicted_tokens", "unseen_tokens")
+_COLUMNS = (
+    "lane",
+    "due_perf_ns",
+    "start_perf_ns",
+    "first_token_perf_ns",
+    "last_token_perf_ns",
+    "end_perf_ns",
+    "usage_prompt_tokens",
+    "usage_completion_tokens",
+    "usage_cached_tokens",
+)
+_BATCHING_TOTALS = (*PROMPT_PARTS, "queued_ns", "preemptions")
+_STATUS_CODES = {status: code for code, status in enumerate(STATUSES)}
+_NO_RECORD = -1
+_BATCH = 2048
+
+
+class Tally:
+    """Arrays are by request index, with NaN for null. All that depends only on the graph is ready at once."""
+
+    def __init__(self, graph: Graph) -> None:
+        size = len(graph.requests)
+        self.graph = graph
+        self.count = self.early_starts = self.length_mismatches = self.floor_gated = 0
+        self.batching_totals: dict[str, int] = {}
+        self.columns: dict[str, Floats] = {name: np.full(size, np.nan) for name in _COLUMNS}
+        self.ideal_cache_reuse = ideal_cache_reuse(graph)
+        self.first_index = np.array(graph.first_index[:-1])
+        self.lead_index = self.first_index + [play.lead_row for play in graph.plays]
+        self.play_number = np.repeat(np.arange(len(graph.plays)), np.diff(graph.first_index))
+        children = {child: number for number, child in enumerate(graph.parent_sessions)}
+        numbers = (children.get((play.id, r.session_id), -1) for play in graph.plays for r in play.requests)
+        self.child_number = np.fromiter(numbers, np.int64, size)
+        self.joins = np.zeros(size, bool)
+        self.joins[[i for i, r in enumerate(graph.requests) for edge in r.edges if edge.relation == "join"]] = True
+        self._status = np.full(size, _NO_RECORD, np.int8)
+
+    def has_status(self, status: Status) -> Mask:
+        return np.equal(self._status, _STATUS_CODES[status])
+
+    def add(self, indexes: Sequence[int], records: Sequence[Record]) -> None:
+        rows = np.array(indexes, np.int64)
+        self.count += len(records)
+        self._status[rows] = [_STATUS_CODES[record.status] for record in records]
+        released = [record for record in records if record.due_perf_ns is not None or record.end_perf_ns is not None]
+        if len(released) < len(records):  # Most of a cut-off run, and nothing but nulls.
+            rows = rows[[r.due_perf_ns is not None or r.end_perf_ns is not None for r in records]]
+        for name, column in self.columns.items():
+            column[rows] = list(map(attrgetter(name), released))
+        for record in released:
+            if record.start_perf_ns is not None and record.start_perf_ns < (record.due_perf_ns or 0):
+                self.early_starts += 1
+            if record.gate == "floor":
+                self.floor_gated += 1
+            if record.length_mismatch:
+                self.length_mismatches += 1
+        if explained := [record for record in released if record.queued_ns is not None]:
+            for name in _BATCHING_TOTALS:
+                self.batching_totals[name] = self.batching_totals.get(name, 0) + sum(map(attrgetter(name), explained))
+
+
+class RecordBuffer:
+    """A record sink that hands records on in batches, since one at a time is several times dearer."""
+
+    def __init__(self, tally: Tally, batch: int = _BATCH) -> None:
+        self.tally = tally
+        self._batch = batch
+        self._indexes: list[int] = []
+        self._records: list[Record] = []
+
+    def add(self, index: int, record: Record) -> None:
+        self._indexes.append(index)
+        self._records.append(record)
+        if len(self._records) >= self._batch:
+            self.flush()
+
+    def flush(self) -> None:
+        indexes, records = self._indexes, self._records
+        if records:
+            self._indexes, self._records = [], []
+            self.tally.add(indexes, records)
+            self._store(records)
+
+    def _store(self, records: list[Record]) -> None:
+        """A subclass may keep them."""

@@ -1,0 +1,1 @@
+"""A cluster of replicas with continuous batching, chunked prefill and a prefix cache."""

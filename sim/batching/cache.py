@@ -1,0 +1,209 @@
+"""One replica's KV cache, kept in runs of blocks so that nothing costs per block.
+
+A request releases its blocks last first, so a block is always evicted before the blocks that lead
+to it. What a replica has of a segment is therefore a prefix, and three depths describe it:
+
+    start <= held <= cached <= stored
+
+Blocks up to `held` are in use, those up to `cached` wait in the device's LRU, and those up to
+`stored` in the host's. Depths count the server's blocks from the start of the prompt.
+"""
+
+from collections import deque
+
+from msgspec import Struct
+
+
+class Segment(Struct, eq=False):
+    """A segment of the prefix tree, across the cluster."""
+
+    start: int
+    seen: int
+    """The depth to which any replica has ever computed it."""
+    copies: "dict[int, Copy]"
+
+
+class Copy(Struct, eq=False):
+    """What one replica has of a segment."""
+
+    segment: Segment
+    held: int
+    cached: int
+    stored: int
+    holders: list[int]
+    """The depth to which each request holds it."""
+    device_runs: "list[Run]"
+    host_runs: "list[Run]"
+    """Like `device_runs`, its entries in an LRU, deepest first."""
+
+
+class Run(Struct, eq=False):
+    """Blocks that entered an LRU together. It empties from the top by eviction, from the bottom by use."""
+
+    copy: Copy | None
+    """None for blocks that nothing can hit again."""
+    low: int
+    high: int
+
+
+Path = list[tuple[Segment, int]]
+"""A prompt's segments, each with the depth to which the prompt follows it."""
+
+
+class Lease(Struct, eq=False):
+    """A request's hold on the leading blocks of its path."""
+
+    path: Path
+    depth: int = 0
+
+
+class BlockCache:
+    def __init__(self, replica: int, device_blocks: int, host_blocks: int) -> None:
+        self.free = device_blocks
+        self.evictable = 0
+        self.host_used = 0
+        self._replica = replica
+        self._host_blocks = host_blocks
+        self._device_lru: deque[Run] = deque()
+        self._host_lru: deque[Run] = deque()
+
+    def lookup(self, path: Path) -> tuple[int, int, int]:
+        """How far along a path blocks are held, on the device, and on the device or the host."""
+        held = cached = stored = 0
+        for segment, end in path:
+            copy = segment.copies.get(self._replica)
+            if copy is None:
+                break
+            start = segment.start
+            if held == start:
+                held = copy.held if copy.held < end else end
+            if cached == start:
+                cached = copy.cached if copy.cached < end else end
+            if copy.stored < end:
+                return held, cached, copy.stored
+            stored = end
+        return held, cached, stored
+
+    def hold(self, lease: Lease, depth: int) -> int:
+        """Extend a lease as far towards `depth` as its path goes. Returns how many blocks the device had."""
+        present = 0
+        reached = lease.depth
+        for segment, end in lease.path:
+            if reached >= depth:
+                break
+            if end <= reached:
+                continue
+            if end > depth:
+                end = depth
+            start = segment.start
+            copy = segment.copies.get(self._replica)
+            if copy is None:
+                segment.copies[self._replica] = Copy(segment, end, end, end, [end], [], [])
+            else:
+                if reached > start:
+                    copy.holders.remove(reached)
+                copy.holders.append(end)
+                present += (copy.cached if copy.cached < end else end) - reached
+                if end > copy.held:
+                    self._take(copy, end)
+            if end > segment.seen:
+                segment.seen = end
+            reached = end
+        lease.depth = reached
+        return present
+
+    def _take(self, copy: Copy, depth: int) -> None:
+        if copy.cached > copy.held:
+            self.evictable -= min(depth, copy.cached) - copy.held
+            _remove_below(copy.device_runs, depth)
+        copy.held = depth
+        if depth > copy.cached:
+            if copy.stored > copy.cached:
+                self.host_used -= min(depth, copy.stored) - copy.cached
+                _remove_below(copy.host_runs, depth)
+            copy.cached = depth
+            if depth > copy.stored:
+                copy.stored = depth
+
+    def release(self, lease: Lease, dead_blocks: int, partial_blocks: int) -> None:
+        """Give back a request's blocks. `dead_blocks` are whole ones beyond the lease."""
+        self.free += partial_blocks
+        if dead_blocks:
+            self._device_lru.append(Run(None, 0, dead_blocks))
+            self.evictable += dead_blocks
+        depth, lease.depth = lease.depth, 0
+        for segment, _ in reversed(lease.path):
+            if segment.start >= depth:
+                continue
+            copy = segment.copies[self._replica]
+            holders = copy.holders
+            holders.remove(depth)
+            if depth == copy.held and depth not in holders:
+                copy.held = max(holders) if holders else segment.start
+                run = Run(copy, copy.held, depth)
+                copy.device_runs.append(run)
+                self._device_lru.append(run)
+                self.evictable += depth - copy.held
+            depth = segment.start
+
+    def allocate(self, blocks: int) -> None:
+        """Take free blocks, then evict from the old end. The caller has checked that they suffice."""
+        self.free -= blocks
+        if self.free < 0:
+            self._evict(-self.free)
+            self.evictable += self.free
+            self.free = 0
+
+    def _evict(self, blocks: int) -> None:
+        lru = self._device_lru
+        while blocks:
+            run = lru[0]
+            top, copy = run.high, run.copy
+            if top - run.low <= blocks:
+                run.high = lru.popleft().low
+                if run.high == top:
+                    continue
+            else:
+                run.high -= blocks
+            blocks -= top - run.high
+            if copy:
+                copy.cached = run.high
+            if self._host_blocks:
+                self._offload(copy, run.high, top)
+            elif copy:
+                self._forget_above(copy, run.high)
+
+    def _offload(self, copy: Copy | None, low: int, high: int) -> None:
+        lru = self._host_lru
+        if lru and (young := lru[-1]).copy is copy and young.high > young.low == high:
+            young.low = low
+        else:
+            lru.append(Run(copy, low, high))
+            if copy:
+                copy.host_runs.append(lru[-1])
+        self.host_used += high - low
+        while self.host_used > self._host_blocks:
+            run = lru[0]
+            if dropped := min(run.high - run.low, self.host_used - self._host_blocks):
+                run.high -= dropped
+                self.host_used -= dropped
+                if run.copy:
+                    self._forget_above(run.copy, run.high)
+            if run.high == run.low:
+                lru.popleft()
+
+    def _forget_above(self, copy: Copy, depth: int) -> None:
+        copy.stored = depth
+        if depth == copy.segment.start:
+            del copy.segment.copies[self._replica]
+            copy.device_runs.clear()  # Runs and copies point at each other.
+            copy.host_runs.clear()
+
+
+def _remove_below(runs: list[Run], depth: int) -> None:
+    """Emptied runs stay in their LRU until eviction reaches them."""
+    while runs and (run := runs[-1]).low < depth:
+        if run.high > depth:
+            run.low = depth
+            return
+        run.low = runs.pop().high

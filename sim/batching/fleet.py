@@ -1,0 +1,44 @@
+"""What can be known of all replicas at once: their load, and where a prefix is cached."""
+
+from sim.batching.cache import Path
+from sim.batching.replica import Replica
+
+
+class Fleet:
+    def __init__(self, count: int, block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self.replicas: list[Replica] = []
+        self.requests = [0] * count
+        """Running or waiting, for each replica."""
+        self.prompt_tokens = [0] * count
+        """The prompts of those requests."""
+        self.prefilling: dict[Replica, None] = {}
+
+    def stored_blocks(self, number: int, path: Path, now_ns: int) -> int:
+        """The leading blocks of a path that one replica has, on its device or its host."""
+        replica = self.replicas[number]
+        replica.catch_up(now_ns)
+        return replica.cache.lookup(path)[2]
+
+    def refresh_growth(self, now_ns: int) -> None:
+        """After this a copy's depths can only be too high, so they serve as bounds."""
+        for replica in self.prefilling:
+            replica.catch_up(now_ns)
+
+    def deepest_elsewhere(self, number: int, path: Path, low: int, high: int, now_ns: int) -> int:
+        """The furthest that another replica has a path, kept between `low` and `high`."""
+        best = low
+        for segment, end in reversed(path):
+            end = min(end, high)
+            if end <= best:
+                break
+            if segment.start >= end:
+                continue
+            for other, copy in list(segment.copies.items()):
+                if other != number and copy.stored > best:
+                    self.replicas[other].catch_up(now_ns)
+                    if copy.stored >= end:
+                        return end
+                    if copy.stored > segment.start:
+                        best = max(best, copy.stored)
+        return best

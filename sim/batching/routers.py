@@ -1,0 +1,124 @@
+"""Which replica gets a request."""
+
+from collections.abc import Callable
+from collections.abc import Sequence as SequenceOf
+from itertools import count
+from numbers import Integral
+
+import attrs
+
+from graphcore.errors import InputError
+from graphcore.graph import Request
+from sim.batching.fleet import Fleet
+from sim.batching.sequence import Sequence
+from sim.config import Batching
+
+Router = Callable[[Sequence, int], int]
+"""From a request and the time to a replica's number."""
+
+
+@attrs.define
+class _Question:
+    sequence: Sequence
+    now_ns: int
+
+
+@attrs.frozen
+class ReplicaView:
+    """What a custom router sees of one replica, at the moment of one dispatch."""
+
+    index: int
+    _fleet: Fleet = attrs.field(repr=False)
+    _question: _Question = attrs.field(repr=False)
+
+    @property
+    def load(self) -> int:
+        """Requests that are running or waiting."""
+        return self._fleet.requests[self.index]
+
+    @property
+    def waiting(self) -> int:
+        return len(self._fleet.replicas[self.index].waiting)
+
+    @property
+    def load_tokens(self) -> int:
+        """The prompt tokens of the requests that are running or waiting."""
+        return self._fleet.prompt_tokens[self.index]
+
+    @property
+    def cached_tokens(self) -> int:
+        """How much of this request's prompt the replica has, on its device or its host."""
+        path, now_ns = self._question.sequence.lease.path, self._question.now_ns
+        return self._fleet.stored_blocks(self.index, path, now_ns) * self._fleet.block_tokens
+
+
+CustomRouter = Callable[[Request, SequenceOf[ReplicaView]], int | ReplicaView]
+
+
+def round_robin(config: Batching, fleet: Fleet) -> Router:
+    turns = count()
+    return lambda sequence, now_ns: next(turns) % config.replicas
+
+
+def least_loaded(config: Batching, fleet: Fleet) -> Router:
+    return lambda sequence, now_ns: fleet.requests.index(min(fleet.requests))
+
+
+def sticky_sessions(config: Batching, fleet: Fleet) -> Router:
+    homes: dict[tuple[str, str], int] = {}
+
+    def route(sequence: Sequence, now_ns: int) -> int:
+        record = sequence.release.record
+        return homes.setdefault((record.play_id, record.session_id), len(homes) % config.replicas)
+
+    return route
+
+
+def prefix_aware(config: Batching, fleet: Fleet) -> Router:
+    """The replica with the least of: load in prompt tokens, weighted, minus tokens cached."""
+    weight, block_tokens, loads = config.prefix_load_weight, config.block_tokens, fleet.prompt_tokens
+
+    def route(sequence: Sequence, now_ns: int) -> int:
+        fleet.refresh_growth(now_ns)
+        lightest = min(loads)
+        best = (weight * lightest, lightest, loads.index(lightest))
+        for segment, end in reversed(sequence.lease.path):
+            if weight * lightest - end * block_tokens > best[0]:
+                break
+            # Catching up can only lower a copy's depth, so only a replica that might win needs it.
+            hopes = [
+                (weight * loads[number] - min(copy.stored, end) * block_tokens, loads[number], number)
+                for number, copy in segment.copies.items()
+            ]
+            for hope in sorted(hopes):
+                if hope >= best:
+                    break
+                _, load, number = hope
+                blocks = fleet.stored_blocks(number, sequence.lease.path, now_ns)
+                best = min(best, (weight * load - blocks * block_tokens, load, number))
+        return best[2]
+
+    return route
+
+
+def custom(choose: CustomRouter, fleet: Fleet) -> Router:
+    def route(sequence: Sequence, now_ns: int) -> int:
+        question, request = _Question(sequence, now_ns), sequence.release.request
+        choice = choose(request, [ReplicaView(number, fleet, question) for number in range(len(fleet.replicas))])
+        number = choice.index if isinstance(choice, ReplicaView) else choice
+        if not (isinstance(number, Integral) and 0 <= number < len(fleet.replicas)):
+            raise InputError(
+                f"The router chose {choice!r} for request {request.id!r}. "
+                f"Return one of the replicas, or its index from 0 to {len(fleet.replicas) - 1}."
+            )
+        return int(number)
+
+    return route
+
+
+ROUTERS: dict[str, Callable[[Batching, Fleet], Router]] = {
+    "round-robin": round_robin,
+    "least-loaded": least_loaded,
+    "session": sticky_sessions,
+    "prefix": prefix_aware,
+}

@@ -1,0 +1,120 @@
+"""Drives the engine on the SimPy clock."""
+
+from collections.abc import Callable
+
+import attrs
+
+from graphcore.admission import PlayQueue
+from graphcore.bulk import collector_paused
+from graphcore.engine import Engine, RecordSink, Release
+from graphcore.graph import Graph
+from graphcore.options import DURATION_REACHED, Ending, ReplayOptions
+from graphcore.record import Record
+from graphcore.units import NS_PER_MS, NS_PER_S, ms_to_ns, s_to_ns
+from sim.clock import CUT_OFF, DISPATCH, NOTICE, SAMPLE, Clock
+from sim.scenario import Scenario
+from sim.server import ReplicaSample
+
+ORIGIN_NS = NS_PER_S
+_EVENTS_BETWEEN_POLLS = 4096
+_MOST_SAMPLES = 512
+_FIRST_SAMPLE_GAP_NS = 10 * NS_PER_MS
+
+
+@attrs.frozen
+class Simulated:
+    ending: Ending
+    samples: list[ReplicaSample]
+
+
+def simulate_graph(
+    graph: Graph,
+    scenario: Scenario,
+    options: ReplayOptions,
+    sink: RecordSink,
+    poll: Callable[[], str | None] = lambda: None,
+) -> Simulated:
+    """Runs to the end. `poll` is called now and then, and cuts the run off by returning a reason."""
+    with collector_paused():
+        return _Driver(graph, scenario, options, sink).run(poll)
+
+
+class _Driver:
+    def __init__(self, graph: Graph, scenario: Scenario, options: ReplayOptions, sink: RecordSink) -> None:
+        self._clock = Clock(ORIGIN_NS)
+        self._engine = Engine(graph, PlayQueue(graph.plays, ORIGIN_NS, options.lanes), sink, options.on_error)
+        self._prepare_ns = ms_to_ns(scenario.config.client.prepare_ms)
+        self._notice_ns = ms_to_ns(scenario.config.client.notice_ms)
+        finish = self._tell_end_later if self._notice_ns else self._tell_end
+        self._server = scenario.start(graph.prompts, self._clock, finish)
+        self._wakes_ns: set[int] = set()
+        self._samples: list[list[tuple[int, ...]]] = []
+        self._clock.call_at(ORIGIN_NS, SAMPLE, self._sample, _FIRST_SAMPLE_GAP_NS)
+        if options.duration_s is not None:
+            self._clock.call_at(ORIGIN_NS + s_to_ns(options.duration_s), CUT_OFF, self._cut_off, DURATION_REACHED)
+        self._arm()
+
+    def run(self, poll: Callable[[], str | None]) -> Simulated:
+        engine, step = self._engine, self._clock.step
+        while engine.unclosed_plays:
+            for _ in range(_EVENTS_BETWEEN_POLLS):
+                step()
+                if not engine.unclosed_plays:
+                    break
+            else:
+                if reason := poll():
+                    self._cut_off(reason)
+        return Simulated(engine.ending(), [ReplicaSample(*row) for rows in self._samples for row in rows])
+
+    def _arm(self) -> None:
+        due_ns = self._engine.next_due_ns()
+        if due_ns is not None and due_ns not in self._wakes_ns:
+            self._wakes_ns.add(due_ns)
+            self._clock.call_at(max(due_ns, self._clock.now_ns), DISPATCH, self._wake, due_ns)
+
+    def _wake(self, due_ns: int) -> None:
+        self._wakes_ns.remove(due_ns)
+        now_ns = self._clock.now_ns
+        while release := self._engine.take(now_ns):
+            if self._prepare_ns:
+                self._clock.call_at(now_ns + self._prepare_ns, DISPATCH, self._dispatch_prepared, release)
+            else:
+                self._dispatch(release, now_ns)
+        self._arm()
+
+    def _dispatch_prepared(self, release: Release) -> None:
+        if self._engine.may_send(release.request.id):
+            self._dispatch(release, self._clock.now_ns)
+        self._arm()
+
+    def _dispatch(self, release: Release, now_ns: int) -> None:
+        release.record.start_perf_ns = now_ns
+        if self._notice_ns:
+            self._clock.call_at(now_ns + self._notice_ns, NOTICE, self._tell_dispatch, (release.request.id, now_ns))
+        else:
+            self._engine.dispatched(release.request.id, now_ns)
+        self._server.submit(release)
+
+    def _tell_dispatch(self, notice: tuple[str, int]) -> None:
+        self._engine.dispatched(*notice)
+        self._arm()
+
+    def _tell_end_later(self, record: Record) -> None:
+        self._clock.call_at(self._clock.now_ns + self._notice_ns, NOTICE, self._tell_end, record)
+
+    def _tell_end(self, record: Record) -> None:
+        self._engine.ended(record, self._clock.now_ns)
+        self._arm()
+
+    def _cut_off(self, reason: str) -> None:
+        self._engine.cut_off(self._clock.now_ns, reason)
+
+    def _sample(self, gap_ns: int) -> None:
+        """Evenly spaced, whatever the run's length: at the limit, every other sample goes."""
+        now_ns = self._clock.now_ns
+        if rows := self._server.sample(now_ns):
+            self._samples.append(rows)
+            if len(self._samples) > _MOST_SAMPLES:
+                del self._samples[1::2]
+                gap_ns *= 2
+            self._clock.call_at(now_ns + gap_ns, SAMPLE, self._sample, gap_ns)

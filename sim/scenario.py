@@ -1,0 +1,48 @@
+"""A server file, plus any Python that stands in for part of it, and the model that they describe."""
+
+import attrs
+
+from graphcore.errors import InputError
+from graphcore.graph import Graph
+from sim.batching.cluster import Cluster
+from sim.batching.routers import CustomRouter
+from sim.clock import Clock
+from sim.config import Batching, Fixed, Random, Recorded, ServerConfig
+from sim.latency import LatencyModel, LatencyServer, custom_timer, fixed_timer, random_timer, recorded_timer
+from sim.server import Finish, Prompts, Server
+
+
+@attrs.frozen
+class Scenario:
+    config: ServerConfig
+    router: CustomRouter | None = None
+    latency: LatencyModel | None = None
+
+    def start(self, prompts: Prompts, clock: Clock, finish: Finish) -> Server:
+        match self.config:
+            case _ if self.latency:
+                return LatencyServer(custom_timer(self.latency), clock, finish)
+            case Batching():
+                return Cluster(self.config, prompts, clock, finish, self.router)
+            case Fixed():
+                return LatencyServer(fixed_timer(self.config), clock, finish)
+            case Random():
+                return LatencyServer(random_timer(self.config), clock, finish)
+            case Recorded():
+                return LatencyServer(recorded_timer(self.config), clock, finish)
+
+    def check(self, graph: Graph) -> list[str]:
+        """Refuses a graph that the model cannot run, and warns of requests that it will fail."""
+        config = self.config
+        if isinstance(config, Recorded) and config.stand_in_ms is None:
+            if lacking := [request.id for request in graph.requests if request.recorded_ns is None]:
+                raise InputError(
+                    f"{len(lacking):,} requests have no recorded duration, first {lacking[0]!r}. "
+                    "Give the recorded model a stand_in_ms, or use another model."
+                )
+        elif isinstance(config, Batching):
+            limit = config.largest_request_tokens
+            if oversize := graph.describe_oversize(limit):
+                key = "context_tokens" if limit == config.context_tokens else "kv_blocks"
+                return [f"{oversize} Or raise {key} with --set. As it is, they will fail."]
+        return []

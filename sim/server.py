@@ -1,0 +1,55 @@
+"""What the driver needs of a server model."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from graphcore.engine import Release
+from graphcore.graph import Request
+from graphcore.prefix_tree import Span
+from graphcore.record import Record
+
+Finish = Callable[[Record], None]
+"""A model calls this at the moment that a request ends, with its record filled in."""
+
+
+class Prompts(Protocol):
+    @property
+    def block_tokens(self) -> int: ...
+
+    def path(self, index: int) -> list[Span]: ...
+
+
+class Reply(Protocol):
+    def tokens_by(self, now_ns: int) -> int:
+        """How many tokens an unfinished request has emitted."""
+
+
+class ReplicaSample(Struct, gc=False):
+    """One line of replicas.jsonl."""
+
+    perf_ns: int
+    replica: int
+    running: int
+    waiting: int
+    held_blocks: int
+    cached_blocks: int
+    host_blocks: int
+
+
+class Server(Protocol):
+    def submit(self, release: Release) -> Reply:
+        """Take a request that has just been dispatched."""
+
+    def sample(self, now_ns: int) -> list[tuple[int, ...]]:
+        """The fields of a `ReplicaSample` for each replica, if the model has replicas."""
+
+
+def succeed(record: Record, request: Request, last_event_ns: int) -> None:
+    """Fill in what every simulated success reports."""
+    record.status, record.length_mismatch = "ok", False
+    record.usage_prompt_tokens, record.usage_completion_tokens = request.input_length, request.output_length
+    record.last_event_perf_ns = last_event_ns
+    if request.output_length:
+        record.last_token_perf_ns = last_event_ns
