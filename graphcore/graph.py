@@ -3,7 +3,7 @@
 Run folders store these structs as arrays, so a new field goes last and has a default.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Literal, Protocol
@@ -77,6 +77,11 @@ class RecordedCall(Protocol):
     def body(self) -> bytes:
         """The request body as frozen, or an error."""
 
+    @property
+    def digest(self) -> str:
+        """The same for the same input, whatever it was stored in."""
+
+    @property
     def output(self) -> str | None:
         """The reply as recorded, if it was."""
 
@@ -114,9 +119,10 @@ class Graph:
                     parents.setdefault((play.id, child), session_of[parent_id])
         return parents
 
-    def describe_oversize(self, limit_tokens: int) -> str | None:
+    def describe_oversize(self, limit_tokens: int, models: Container[str] | None = None) -> str | None:
         """If some requests need more tokens than this, says so and names the options that mend it."""
         over = [r for r in self.requests if r.input_length + r.output_length > limit_tokens]
+        over = [request for request in over if models is None or request.model in models]
         if not over:
             return None
         largest = max(over, key=lambda request: request.input_length + request.output_length)

@@ -1,0 +1,3 @@
+from dagreplay.cli.main import main
+
+main()

@@ -1,0 +1,102 @@
+"""The entry point: the table of commands, and how errors become exit codes."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from dagreplay.version import VERSION
+
+_COMMANDS = {
+    "Replay": {
+        "demo": ("replay", "Simulate an example, run it live on a built-in server, and compare the two."),
+        "simulate": ("replay", "Replay traces on a simulated server."),
+        "run": ("replay", "Replay traces against OpenAI-compatible endpoints."),
+        "presets": ("replay", "List the ready-made simulated servers."),
+    },
+    "Traces": {
+        "inspect": ("traces", "Validate traces, and give their size, shape and ideal cache reuse."),
+        "convert": ("traces", "Write traces as agentic Mooncake v2, without any recorded text."),
+        "record": ("servers", "Record an agent's calls to a journal, as a pass-through proxy."),
+    },
+    "Results": {
+        "verify": ("results", "Recompute a run's deadlines and drain from its records."),
+        "explain": ("results", "Say where the time of a run, a play or a request went."),
+        "compare": ("results", "Compare two runs, or a frozen replay with its recording."),
+        "report": ("results", "Write one HTML page for a run, two runs or a sweep."),
+        "export": ("results", "Write a run as Parquet, CSV, a Perfetto trace or AIPerf's files."),
+    },
+    "Planning": {
+        "sweep": ("planning", "Simulate a grid of scenarios, or search for the capacity."),
+        "calibrate": ("planning", "Fit a server file's step times to a run."),
+        "serve": ("servers", "Serve a simulated server over HTTP, in real time."),
+    },
+}
+
+
+def _app() -> App:
+    app = App(
+        name="dagreplay",
+        help="Replay LLM agent traces, simulated or live. Start with: dagreplay demo",
+        help_format="plaintext",
+        version=VERSION,
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+        suppress_keyboard_interrupt=False,
+    )
+    for heading, commands in _COMMANDS.items():
+        group = Group.create_ordered(heading)
+        for rank, (name, (module, summary)) in enumerate(commands.items()):
+            # By name, so that only the chosen command's module is imported.
+            app.command(f"dagreplay.cli.{module}:{name}", help=summary, group=group, sort_key=rank)
+    return app
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(("note: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def _say(text: str) -> None:
+    from dagreplay.display import printable
+
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Runs one command line and returns its exit code."""
+    from graphcore.errors import InputError, RunError
+
+    log = logging.getLogger("dagreplay")
+    log.handlers, log.propagate = [_Notes()], False
+    log.setLevel(logging.INFO)
+    try:
+        return int(_app()(arguments, exit_on_error=False, print_error=False) or 0)
+    except CycloptsError as error:
+        _say(f"error: {error} See --help.")
+        return 2
+    except InputError as error:
+        _say(f"error: {error}")
+        return 2
+    except RunError as error:
+        _say(f"error: {error}")
+        return 1
+    except MemoryError:
+        _say("error: out of memory. Use a smaller trace, or a machine with more memory.")
+        return 2
+    except BrokenPipeError:
+        return 1
+    except OSError as error:
+        _say(f"error: {error}")
+        return 1
+    except KeyboardInterrupt as interrupt:
+        return int(getattr(interrupt, "exit_code", 130))
+
+
+def main() -> None:
+    # numpy would start a thread for each core, which costs start-up time and is never used.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(execute(sys.argv[1:]))

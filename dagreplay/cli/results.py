@@ -1,0 +1,61 @@
+"""Commands that read run folders."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+import dagreplay
+from dagreplay.cli.shared import Json, Overwrite, show, show_path
+
+Folder = Annotated[Path, Parameter(name="DIR", help="A run folder.")]
+
+
+def verify(folder: Folder, /, *, json: Json = False) -> int:
+    return show(lambda: dagreplay.verify(folder), json=json)
+
+
+def explain(
+    folder: Folder,
+    subject: Annotated[str | None, Parameter(name="ID", help="A play or a request. By default, the whole run.")] = None,
+    /,
+    *,
+    json: Json = False,
+) -> int:
+    return show(lambda: dagreplay.explain(folder, subject), json=json)
+
+
+def compare(
+    first: Annotated[Path, Parameter(name="A", help="A run folder, or the journal or branch log that B replayed.")],
+    second: Annotated[
+        Path | None, Parameter(name="B", help="Another run. Without it, A's outputs are held against its recording.")
+    ] = None,
+    /,
+    *,
+    json: Json = False,
+) -> int:
+    return show(lambda: dagreplay.compare(first, second), json=json)
+
+
+def report(
+    folder: Annotated[Path, Parameter(name="DIR", help="A run folder or a sweep folder.")],
+    other: Annotated[Path | None, Parameter(name="OTHER", help="A second run, to compare with the first.")] = None,
+    /,
+    *,
+    out: Annotated[Path | None, Parameter(help="The page to write. By default, report.html in DIR.")] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    show_path(dagreplay.report(folder, other, out=out, overwrite=overwrite), json=json)
+
+
+def export(
+    folder: Folder,
+    /,
+    *,
+    to: Annotated[Literal["parquet", "csv", "perfetto", "aiperf"], Parameter(help="The format.")],
+    out: Annotated[Path | None, Parameter(help="The file to write (a folder for aiperf). By default, in DIR.")] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    show_path(dagreplay.export(folder, to, out=out, overwrite=overwrite), json=json)

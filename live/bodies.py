@@ -1,0 +1,103 @@
+"""Builds and digests bodies ahead of need, in slices short enough to fit between deadlines."""
+
+import hashlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+
+from graphcore.graph import Graph
+from live.words import TOKEN_BYTES
+
+_WORTH_BUILDING_AHEAD_TOKENS = 512
+_DIGEST_SLICE_BYTES = 128 * 1024
+
+
+class Digest:
+    """Lets go of its body as soon as it has read it all."""
+
+    __slots__ = ("_hash", "_unread")
+
+    def __init__(self, body: bytes) -> None:
+        self._hash = hashlib.sha256()
+        self._unread: memoryview | None = memoryview(body)
+
+    def advance(self) -> bool:
+        """Reads one slice. Returns whether more is left."""
+        if self._unread is not None:
+            self._hash.update(self._unread[:_DIGEST_SLICE_BYTES])
+            self._unread = self._unread[_DIGEST_SLICE_BYTES:] if len(self._unread) > _DIGEST_SLICE_BYTES else None
+        return self._unread is not None
+
+    def finish(self) -> str:
+        while self.advance():
+            pass
+        return self._hash.hexdigest()
+
+
+class BodyStore:
+    def __init__(self, graph: Graph, pieces: Callable[[int], Iterator[bytes]], budget_bytes: int) -> None:
+        self._requests = graph.requests
+        self._pieces = pieces
+        self._spare_bytes = budget_bytes
+        self._expected: OrderedDict[int, None] = OrderedDict()
+        self._building: tuple[int, Iterator[bytes], list[bytes]] | None = None
+        self._ready: dict[int, tuple[bytes, Digest]] = {}
+        self._undigested: deque[Digest] = deque()
+        self._gone = bytearray(len(graph.requests))
+
+    def expect(self, index: int) -> None:
+        request = self._requests[index]
+        if request.input_length < _WORTH_BUILDING_AHEAD_TOKENS or self._gone[index] or index in self._ready:
+            return
+        if not (request.frozen and request.frozen.unreplayable):
+            self._expected[index] = None
+
+    def take(self, index: int) -> tuple[bytes, Digest]:
+        """The body, built now if it was not ready."""
+        return self.forget(index) or self._assembled(list(self._pieces(index)))
+
+    def forget(self, index: int) -> tuple[bytes, Digest] | None:
+        self._gone[index] = True
+        self._expected.pop(index, None)
+        if ready := self._ready.pop(index, None):
+            self._spare_bytes += len(ready[0])
+        return ready
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._undigested) or self._next_to_build() is not None
+
+    def work(self) -> None:
+        """Does one slice."""
+        index = self._next_to_build()
+        if index is None:
+            if self._undigested and not self._undigested[0].advance():
+                self._undigested.popleft()
+            return
+        if self._building is None or self._building[0] != index:
+            self._building = (index, self._pieces(index), [])
+        _, pieces, built = self._building
+        if (piece := next(pieces, None)) is not None:
+            built.append(piece)
+            return
+        self._building = None
+        del self._expected[index]
+        ready = self._ready[index] = self._assembled(built)
+        self._spare_bytes -= len(ready[0])
+
+    def finish_digest(self, digest: Digest) -> str:
+        value = digest.finish()
+        while self._undigested and not self._undigested[0].advance():  # Else a busy run would pile them up.
+            self._undigested.popleft()
+        return value
+
+    def _next_to_build(self) -> int | None:
+        index = next(iter(self._expected), None)
+        fits = index is not None and self._requests[index].input_length * TOKEN_BYTES <= self._spare_bytes
+        return index if fits else None
+
+    def _assembled(self, pieces: list[bytes]) -> tuple[bytes, Digest]:
+        body = b"".join(pieces)
+        digest = Digest(body)
+        if len(body) > _WORTH_BUILDING_AHEAD_TOKENS * TOKEN_BYTES:
+            self._undigested.append(digest)
+        return body, digest

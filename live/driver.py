@@ -1,0 +1,258 @@
+"""Drives the engine on the real clock.
+
+The path from one request's EOF to the next one's start is: stamp, tell the engine, send when due.
+All else (building bodies, digests, records, garbage) waits for a gap between deadlines.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AsyncExitStack
+from itertools import islice
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+import attrs
+
+from graphcore.admission import Admission, PlaySource
+from graphcore.engine import Engine, Release
+from graphcore.graph import Graph
+from graphcore.options import DURATION_REACHED, Ending, ReplayOptions
+from graphcore.record import Record
+from graphcore.units import NS_PER_MS, s_to_ns
+from live.address import PATHS
+from live.alarm import NEVER, Alarm
+from live.bodies import BodyStore, Digest
+from live.frozen import FrozenReply
+from live.plan import Plan
+from live.requests import RequestMaker
+from live.runtime import manual_collection
+from live.transport import Exchange, make_redactor, open_session
+
+_STARTS_PER_TURN = 4  # More would be stamped as sent while they still wait to be written.
+_TICK_S = 0.1
+_TICK_NEEDS_NS = 2 * NS_PER_MS
+_TICK_DEFERRED_AT_MOST_NS = 200 * NS_PER_MS
+_SLICE_NEEDS_NS = 500_000
+_RETRY_S = 0.001
+_LEADS_AHEAD = 16
+_PREPARE_AT_MOST_NS = 2000 * NS_PER_MS
+_RECORDS_AT_MOST = 2048
+
+
+class Recorder(Protocol):
+    def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
+        """Takes finished records, each after its request's index."""
+
+    def stop_reason(self) -> str | None:
+        """Why the run should be cut off, if it should."""
+
+
+@attrs.frozen
+class Job:
+    graph: Graph
+    plan: Plan
+    options: ReplayOptions
+
+
+class Driver:
+    """Call `prepare`, then `run`, on one event loop."""
+
+    def __init__(self, job: Job, recorder: Recorder, expected_plays: Iterable[int]) -> None:
+        live = job.plan.options
+        budget_bytes = int(live.body_budget_mb * 2**20 / live.workers)
+        self._job, self._recorder = job, recorder
+        self._maker = RequestMaker(job.graph, job.plan, budget_bytes // 2)
+        self._bodies = BodyStore(job.graph, self._maker.body_pieces, budget_bytes // 2)
+        self._redactor = make_redactor(live)
+        self._urls = [{kind: target.address.at(path) for kind, path in PATHS.items()} for target in job.plan.targets]
+        plays, first_index = job.graph.plays, job.graph.first_index
+        self._expected_leads: Iterator[int] = (first_index[n] + plays[n].lead_row for n in expected_plays)
+        self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm(self._start_due)
+        self._over: asyncio.Future[None] = self._loop.create_future()
+        self._exchanges: dict[int, Exchange] = {}
+        self._digests: dict[int, Digest] = {}
+        self._records: list[tuple[int, Record]] = []
+        self._replies: list[FrozenReply] = []
+        self._last_start_ns = 0
+        self._working = False
+
+    def prepare(self, at_once: int) -> None:
+        """Builds the bodies of the plays that start first."""
+        for index in islice(self._expected_leads, at_once + _LEADS_AHEAD):
+            self._bodies.expect(index)
+        until_ns = perf_counter_ns() + _PREPARE_AT_MOST_NS
+        while self._bodies.has_work and perf_counter_ns() < until_ns:
+            self._bodies.work()
+
+    async def run(self, origin_ns: int, plays: PlaySource, *, until_told: bool = False) -> Ending:
+        """Runs until the plays have drained or, with `until_told`, until `finish` or a cut-off."""
+        job, duration_s = self._job, self._job.options.duration_s
+        self._until_told = until_told
+        self._cut_off_ns = NEVER if duration_s is None else origin_ns + s_to_ns(duration_s)
+        self._engine = Engine(job.graph, plays, self._hold_record, job.options.on_error)
+        self._loop.set_exception_handler(self._on_loop_error)
+        async with AsyncExitStack() as stack:
+            self._sessions = [
+                await stack.enter_async_context(open_session(t.address, job.plan.options, reuse=t.keeps_connections))
+                for t in job.plan.targets
+            ]
+            self._loop.call_soon(self._tick, stack.enter_context(manual_collection()), origin_ns)
+            self._start_due()
+            try:
+                await self._over
+            finally:
+                self._abandon_exchanges()
+        self.flush()
+        return self._engine.ending()
+
+    def admit(self, admission: Admission) -> None:
+        if not self._over.done():
+            self._engine.admit(admission)
+            self._start_due()
+
+    def cut_off(self, reason: str) -> None:
+        if not self._over.done():
+            self._engine.cut_off(perf_counter_ns(), reason)
+            self.finish()
+
+    def finish(self) -> None:
+        if not self._over.done():
+            self._abandon_exchanges()
+            self._over.set_result(None)
+
+    def flush(self) -> None:
+        records, replies, self._records, self._replies = self._records, self._replies, [], []
+        for index, record in records:
+            if (digest := self._digests.pop(index, None)) and record.start_perf_ns:
+                record.body_sha256 = self._bodies.finish_digest(digest)
+        self._recorder.store(records, replies)
+
+    def _start_due(self) -> None:
+        engine, now_ns = self._engine, perf_counter_ns()
+        if now_ns >= self._cut_off_ns and (engine.unclosed_plays or self._until_told):
+            self.cut_off(DURATION_REACHED)
+            return
+        for _ in range(_STARTS_PER_TURN):
+            if (release := engine.take(now_ns)) is None:
+                break
+            exchange = Exchange(release.record, keep_output=release.request.frozen is not None)
+            exchange.task = self._loop.create_task(self._send(release, exchange))
+            self._exchanges[release.index] = exchange
+            self._last_start_ns = now_ns
+        if engine.unclosed_plays or (self._until_told and not engine.ending().cut_off):
+            self._alarm.ring_by(min(engine.next_due_ns() or NEVER, self._cut_off_ns))
+        else:
+            self.finish()
+
+    async def _send(self, release: Release, exchange: Exchange) -> None:
+        index, request, record = release.index, release.request, release.record
+        try:
+            body, self._digests[index] = self._bodies.take(index)
+            number = self._maker.target_number(index)
+            url = self._urls[number][request.frozen.endpoint if request.frozen else self._job.plan.options.endpoint]
+            headers = self._maker.headers(release)
+            if self._engine.may_send(request.id):
+                record.replica = number
+                self._loop.call_soon(self._tell_dispatch, release)
+                await exchange.send(self._sessions[number], url, body, headers, self._redactor)
+                if record.status == "ok":
+                    record.length_mismatch = self._maker.lengths_differ(request, record)
+                    if request.frozen:
+                        model, output = self._maker.renamed_model(request) or request.model, exchange.reply.output()
+                        self._replies.append(FrozenReply(index, model, self._redactor.reply(output)))
+                del self._exchanges[index]
+                self._engine.ended(record, perf_counter_ns())
+            else:
+                del self._exchanges[index]
+            self._start_due()
+        except Exception as error:
+            self._fail(error)
+
+    def _tell_dispatch(self, release: Release) -> None:
+        record = release.record
+        if release.index not in self._exchanges or record.start_perf_ns is None:
+            return
+        self._engine.dispatched(record.request_id, record.start_perf_ns)
+        self._alarm.ring_by(self._engine.next_due_ns() or NEVER)
+        for index in self._engine.dependants(record.request_id):
+            self._bodies.expect(index)
+        if record.gate == "admission" and (lead := next(self._expected_leads, None)) is not None:
+            self._bodies.expect(lead)
+        if not self._working and self._bodies.has_work:
+            self._working = True
+            self._loop.call_later(_RETRY_S, self._work_ahead)
+
+    def _work_ahead(self) -> None:
+        self._working = self._bodies.has_work and not self._over.done()
+        if not self._working:
+            return
+        now_ns = perf_counter_ns()
+        if min(self._alarm.at_ns - now_ns, now_ns - self._last_start_ns) < _SLICE_NEEDS_NS:
+            self._loop.call_later(_RETRY_S, self._work_ahead)
+        else:
+            self._bodies.work()
+            self._loop.call_soon(self._work_ahead)
+
+    def _hold_record(self, index: int, record: Record) -> None:
+        if record.status != "ok":
+            self._bodies.forget(index)
+            if exchange := self._exchanges.get(index):
+                exchange.copy_progress()
+        self._records.append((index, record))
+        if len(self._records) >= _RECORDS_AT_MOST:
+            self.flush()
+
+    def _tick(self, collect: Callable[[], None], last_tick_ns: int) -> None:
+        if self._over.done():
+            return
+        now_ns = perf_counter_ns()
+        no_gap = self._alarm.at_ns - now_ns < _TICK_NEEDS_NS or now_ns - self._last_start_ns < _SLICE_NEEDS_NS
+        if no_gap and now_ns - last_tick_ns < _TICK_DEFERRED_AT_MOST_NS:
+            self._loop.call_later(_RETRY_S, self._tick, collect, last_tick_ns)
+            return
+        self._expire(now_ns)
+        self.flush()
+        collect()
+        if reason := self._recorder.stop_reason():
+            self.cut_off(reason)
+        self._loop.call_later(_TICK_S, self._tick, collect, now_ns)
+
+    def _expire(self, now_ns: int) -> None:
+        live = self._job.plan.options
+        silent_since_ns = now_ns - s_to_ns(live.stall_s)
+        started_by_ns = now_ns - s_to_ns(live.timeout_s) if live.timeout_s else 0
+        for index, exchange in list(self._exchanges.items()):
+            record = exchange.record
+            if record.start_perf_ns is None or self._over.done():
+                continue
+            if exchange.last_byte_ns <= silent_since_ns:
+                record.error = f"no byte for {live.stall_s:g} s (--stall-s)"
+            elif record.start_perf_ns <= started_by_ns:
+                record.error = f"not over after {live.timeout_s:g} s (--timeout-s)"
+            else:
+                continue
+            record.status, record.end_perf_ns = "timeout", now_ns
+            exchange.task.cancel()
+            exchange.copy_progress()
+            del self._exchanges[index]
+            self._engine.ended(record, now_ns)
+            self._start_due()
+
+    def _abandon_exchanges(self) -> None:
+        self._alarm.cancel()
+        for exchange in self._exchanges.values():
+            exchange.task.cancel()
+        self._exchanges.clear()
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._over.done():
+            self._abandon_exchanges()
+            self._over.set_exception(error)
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """An error in one of our callbacks would otherwise only be logged, and the run would hang."""
+        if "handle" in context and "exception" in context:
+            self._fail(context["exception"])
+        elif not self._over.done():
+            loop.default_exception_handler(context)

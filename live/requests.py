@@ -1,0 +1,74 @@
+"""Turns a request of the graph into where it goes, its headers and its body."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from graphcore.engine import Release
+from graphcore.graph import Graph, Request
+from graphcore.record import Record
+from live.frozen import for_replay
+from live.headers import replay_headers
+from live.plan import Envelope, Plan
+from live.prompts import PromptMaker
+
+_PROMPT_TOLERANCE = 0.02
+
+
+class RequestMaker:
+    def __init__(self, graph: Graph, plan: Plan, cache_bytes: int) -> None:
+        options = plan.options
+        self._graph, self._plan = graph, plan
+        self._parent_sessions = graph.parent_sessions
+        self._prompts = PromptMaker(graph.prompts, options.salt, options.prompts, cache_bytes)
+        self._envelopes = [
+            {name: Envelope(served.name, served.dialect, options) for name, served in target.models.items()}
+            for target in plan.targets
+        ]
+        self._target_numbers = _sticky_targets(graph, len(plan.targets))
+
+    def target_number(self, index: int) -> int:
+        return self._target_numbers[index] if self._target_numbers else 0
+
+    def headers(self, release: Release) -> dict[str, str]:
+        record = release.record
+        play_token = f"{self._plan.run_token}-{bisect_right(self._graph.first_index, release.index) - 1}"
+        parent = self._parent_sessions.get((record.play_id, record.session_id))
+        return replay_headers(record.request_id, play_token, record.session_id, parent)
+
+    def renamed_model(self, request: Request) -> str | None:
+        return self._plan.options.model_map.get(request.model, self._plan.options.model)
+
+    def body_pieces(self, index: int) -> Iterator[bytes]:
+        """Each piece is little work, so that building can stop between them."""
+        request = self._graph.requests[index]
+        if request.frozen:
+            yield for_replay(self._graph.recorded[request.frozen.key].body(), self.renamed_model(request))
+            return
+        number = self.target_number(index)
+        envelope = self._envelopes[number][request.model]
+        template_tokens = self._plan.targets[number].models[request.model].template_tokens
+        yield envelope.opening(request.output_length or 1)
+        yield from self._prompts.pieces(index, max(1, request.input_length - template_tokens))
+        yield envelope.closing
+
+    def lengths_differ(self, request: Request, record: Record) -> bool:
+        """Whether the server's counts are not what was asked for."""
+        if request.frozen:
+            return False
+        prompt, output = record.usage_prompt_tokens, record.usage_completion_tokens
+        if output is not None and output not in (request.output_length, request.output_length or 1):
+            return True
+        template_tokens = self._plan.targets[record.replica or 0].models[request.model].template_tokens
+        if prompt is None or request.input_length <= template_tokens:
+            return False
+        return abs(prompt - request.input_length) > _PROMPT_TOLERANCE * request.input_length
+
+
+def _sticky_targets(graph: Graph, count: int) -> "array[int]":
+    """Each session keeps one URL. Each play starts one further on, so that main sessions spread evenly."""
+    numbers = array("H")
+    for play_number, play in enumerate(graph.plays if count > 1 else ()):
+        homes: dict[str, int] = {}
+        numbers.extend(homes.setdefault(r.session_id, (play_number + len(homes)) % count) for r in play.requests)
+    return numbers

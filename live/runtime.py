@@ -1,0 +1,63 @@
+"""Prepares the process for a timed run: its event loop, its collector and its open-file limit."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, TypeVar
+
+from graphcore.bulk import collector_paused
+
+Result = TypeVar("Result")
+_FALLBACK_OPEN_FILES = 65_536, 10_240  # macOS reports no hard limit, yet has one.
+
+if sys.platform == "win32":
+    new_event_loop = asyncio.new_event_loop
+
+    def raise_open_file_limit() -> int | None:
+        return None
+else:
+    import resource
+
+    from uvloop import new_event_loop
+
+    def raise_open_file_limit() -> int | None:
+        """Raises the limit as far as the system allows, and returns it."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in (hard, *_FALLBACK_OPEN_FILES):
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+                if wanted > 0:
+                    return max(soft, wanted)
+        return soft
+
+
+def run_loop(main: Coroutine[Any, Any, Result]) -> Result:
+    """Runs on a loop and a thread of its own, so it also works where a loop is running, as in Jupyter."""
+
+    def run() -> Result:
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            return runner.run(main)
+
+    with ThreadPoolExecutor(1, "dagreplay-loop") as executor:
+        return executor.submit(run).result()
+
+
+@contextmanager
+def manual_collection() -> Iterator[Callable[[], None]]:
+    """The collector runs only when the caller has time for it, and never scans the trace."""
+    calls = count(1)
+
+    def collect() -> None:
+        call = next(calls)
+        gc.collect(2 if call % 100 == 0 else 1 if call % 10 == 0 else 0)
+
+    with collector_paused():
+        gc.freeze()
+        try:
+            yield collect
+        finally:
+            gc.unfreeze()

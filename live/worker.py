@@ -1,0 +1,86 @@
+"""A worker process: runs whole plays that the pool admits to it, and exits when the pool is gone."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+from graphcore.admission import Admission
+from graphcore.bulk import collector_paused
+from graphcore.record import Record
+from live.driver import Driver, Job
+from live.frozen import FrozenReply
+from live.messages import Drained, Ready, Results, Share, Start, Stop, receive, send
+from live.runtime import run_loop
+
+
+class _Link:
+    """The pool as a driver sees it: a source of plays and a recorder."""
+
+    driver: Driver
+    start: Start
+    _drained: Drained | None = None
+
+    def opening(self) -> list[Admission]:
+        return self.start.opening
+
+    def refill(self, lane: int | None, end_ns: int, last_request_id: str) -> None:
+        if lane is not None:
+            # The records and the free lane travel as one message, so that a death cannot part them.
+            self._drained = Drained(lane, end_ns, last_request_id)
+            self.driver.flush()
+
+    def close(self) -> list[int]:
+        return []
+
+    def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
+        if records or replies or self._drained:
+            send(sys.stdout.buffer, Results(records, replies, self._drained))
+            self._drained = None
+
+    def stop_reason(self) -> None:
+        return None
+
+
+def _relay(orders: Iterator[object], driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+    for order in orders:
+        with suppress(RuntimeError):  # The loop has already ended by itself.
+            match order:
+                case Admission():
+                    loop.call_soon_threadsafe(driver.admit, order)
+                case Stop(None):
+                    loop.call_soon_threadsafe(driver.finish)
+                case Stop(str(reason)):
+                    loop.call_soon_threadsafe(driver.cut_off, reason)
+    os._exit(1)
+
+
+async def _serve(orders: Iterator[object]) -> None:
+    with collector_paused():
+        job, share = next(orders, None), next(orders, None)
+    if not (isinstance(job, Job) and isinstance(share, Share)):
+        return
+    link = _Link()
+    link.driver = driver = Driver(job, link, share.opening_plays)
+    driver.prepare(share.at_origin)
+    send(sys.stdout.buffer, Ready())
+    if isinstance(start := next(orders, None), Start):
+        link.start = start
+        threading.Thread(target=_relay, args=(orders, driver, asyncio.get_running_loop()), daemon=True).start()
+        send(sys.stdout.buffer, await driver.run(start.origin_ns, link, until_told=True))
+
+
+def main() -> None:
+    # A signal to the whole group is the pool's to act on, so that the folder is completed.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(BrokenPipeError):
+        run_loop(_serve(receive(sys.stdin.buffer)))
+    os._exit(0)  # An orderly exit would wait for the thread that is blocked on standard input.
+
+
+if __name__ == "__main__":
+    main()
