@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from dagreplay.planning.sweeping import sweep
     from dagreplay.recording.journal import Dependency, Journal
     from dagreplay.recording.proxy import record
-    from dagreplay.replay.demonstration import demo, example_trace
+    from dagreplay.replay.demonstration import demo
     from dagreplay.replay.live_run import run
     from dagreplay.replay.simulation import presets, simulate
     from dagreplay.reporting.exports import export
     from dagreplay.reporting.page import report
     from dagreplay.runs.run import Run, load_run, verify
     from dagreplay.serving.endpoint import serve
+    from dagreplay.traces.example import example_trace
     from dagreplay.traces.overview import inspect
     from dagreplay.traces.trace import Trace, load
     from dagreplay.traces.writer import convert
@@ -71,13 +72,14 @@ _NAMES_BY_MODULE = {
     "dagreplay.planning.sweeping": ("sweep",),
     "dagreplay.recording.journal": ("Dependency", "Journal"),
     "dagreplay.recording.proxy": ("record",),
-    "dagreplay.replay.demonstration": ("demo", "example_trace"),
+    "dagreplay.replay.demonstration": ("demo",),
     "dagreplay.replay.live_run": ("run",),
     "dagreplay.replay.simulation": ("presets", "simulate"),
     "dagreplay.reporting.exports": ("export",),
     "dagreplay.reporting.page": ("report",),
     "dagreplay.runs.run": ("Run", "load_run", "verify"),
     "dagreplay.serving.endpoint": ("serve",),
+    "dagreplay.traces.example": ("example_trace",),
     "dagreplay.traces.overview": ("inspect",),
     "dagreplay.traces.trace": ("Trace", "load"),
     "dagreplay.traces.writer": ("convert",),

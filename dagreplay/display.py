@@ -35,6 +35,10 @@ def format_ms(milliseconds: float | None) -> str:
     return format_duration(None if milliseconds is None else milliseconds / 1000)
 
 
+def format_ns(nanoseconds: int | None) -> str:
+    return format_duration(None if nanoseconds is None else nanoseconds / 1e9)
+
+
 def format_number(value: float | None) -> str:
     if value is None:
         return "-"

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 _REASONS = {signal.SIGINT: "interrupted by Ctrl-C", signal.SIGTERM: "stopped by SIGTERM"}
 EXIT_CODES = {reason: 128 + number for number, reason in _REASONS.items()}
@@ -19,15 +19,28 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def deferred_signals() -> Iterator[Callable[[], str | None]]:
-    """Yields a function that gives the reason to stop, once there is one."""
-    reasons: list[str] = []
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number, reason in _REASONS.items():
-            previous[number] = signal.signal(number, lambda *_, reason=reason: reasons.append(reason))  # type: ignore[misc]
+def _handled_by(handle: Callable[[str], None]) -> Iterator[None]:
+    numbers = _REASONS if threading.current_thread() is threading.main_thread() else {}
+    previous = {n: signal.signal(n, lambda number, _: handle(_REASONS[signal.Signals(number)])) for n in numbers}
     try:
-        yield lambda: reasons[0] if reasons else None
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Callable[[], str | None]]:
+    """Yields a function that gives the reason to stop, once there is one."""
+    reasons: list[str] = []
+    with _handled_by(reasons.append):
+        yield lambda: reasons[0] if reasons else None
+
+
+def signals_raised() -> AbstractContextManager[None]:
+    """For work that can stop anywhere: either signal raises `Interrupted`."""
+
+    def interrupt(reason: str) -> None:
+        raise Interrupted(reason)
+
+    return _handled_by(interrupt)

@@ -104,6 +104,11 @@ class Graph:
         return list(chain.from_iterable(play.requests for play in self.plays))
 
     @cached_property
+    def frozen_inputs(self) -> dict[str, FrozenInput]:
+        """By request id."""
+        return {request.id: request.frozen for request in self.requests if request.frozen}
+
+    @cached_property
     def index_of(self) -> dict[str, int]:
         return {request.id: index for index, request in enumerate(self.requests)}
 

@@ -41,6 +41,7 @@ class Record(Struct, gc=False):
     parent_truncated: bool | None = None
     # Only the batching model knows these. The five token counts add up to the prompt.
     queued_ns: int | None = None
+    requeued_ns: int | None = None
     preemptions: int | None = None
     device_hit_tokens: int | None = None
     host_hit_tokens: int | None = None

@@ -62,7 +62,7 @@ class TraceOptions:
 
 def apply_options(graph: Graph, options: TraceOptions) -> tuple[Graph, list[str]]:
     """The changed graph, and what the user should be told about it."""
-    notes = []
+    notes: list[str] = []
     if options.plays is not None:
         graph = _first_plays(graph, options.plays)
     if options.token_scale not in (None, 1):

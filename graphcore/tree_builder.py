@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
 
-from graphcore.prefix_tree import NO_SEGMENT, PrefixTree
+from graphcore.prefix_tree import NO_SEGMENT, PrefixTree, Span
 
 Position = tuple[int, int]
 """A place in the growing tree: a strand, and a depth in blocks. Equal prefixes have equal positions."""
@@ -14,7 +14,7 @@ _FIRST_PRIVATE_ID = 1 << 62
 _SCAN_LIMIT = 16
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The number of equal leading items."""
     low, high = 0, min(len(first), len(second))
     while high - low > _SCAN_LIMIT:  # Slices compare in C, so halve before scanning.
@@ -104,6 +104,15 @@ class TreeBuilder:
                 first, second = second, first
             first = self._parent[first[0]], self._start[first[0]]
         return min(first[1], second[1])
+
+    def path(self, position: Position) -> list[Span]:
+        """As in a packed tree, with strands for segments, for a tree that never stops growing."""
+        spans = []
+        strand, depth = position
+        while depth:
+            spans.append((strand, self._start[strand], depth))
+            strand, depth = self._parent[strand], self._start[strand]
+        return spans[::-1]
 
     def ids_along(self, positions: Sequence[Position]) -> set[int]:
         """Every hash id in these prefixes."""

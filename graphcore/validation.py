@@ -121,7 +121,7 @@ def join_graphs(named: Sequence[tuple[str, Graph]]) -> Graph:
         else resample(graph.prompts, block_tokens, Fraction(1), [request.input_length for request in graph.requests])
         for graph in graphs
     ]
-    recorded = ChainMap(*(graph.recorded for graph in graphs if graph.recorded))  # type: ignore[arg-type]
+    recorded: Mapping[str, RecordedCall] = ChainMap(*(graph.recorded for graph in graphs if graph.recorded))  # type: ignore[arg-type]
     return Graph(tuple(play for graph in graphs for play in graph.plays), join_trees(trees), recorded)
 
 

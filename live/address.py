@@ -58,7 +58,9 @@ class Redactor:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         parts = {part for secret in secrets for part in (secret, *secret.split()[1:]) if part.strip()}
-        forms = {form for part in parts for form in (part, quote(part, safe=""), quote_plus(part), json.dumps(part)[1:-1])}
+        forms = {
+            form for part in parts for form in (part, quote(part, safe=""), quote_plus(part), json.dumps(part)[1:-1])
+        }
         forms |= {form.replace("/", "\\/") for form in forms}
         ordered = sorted(forms, key=len, reverse=True)
         long = [re.escape(form) for form in ordered if len(form) >= _UNMISTAKABLE_CHARS]

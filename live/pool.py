@@ -87,7 +87,9 @@ class _Pool:
         for _ in range(count):
             worker, message = self._inbox.get()
             if not isinstance(message, Ready):
-                raise RunError(f"Worker {worker.number} died as it started (exit code {worker.kill()}). Nothing was sent.")
+                raise RunError(
+                    f"Worker {worker.number} died as it started (exit code {worker.kill()}). Nothing was sent."
+                )
         self._active = list(self.started)
         begin(origin_ns := choose_origin(2 * len(opening) + 2000))
         self._queue = PlayQueue(job.graph.plays, origin_ns, job.options.lanes)

@@ -78,11 +78,16 @@ class _Prober:
         timeout_s = min(_LISTING_TIMEOUT_S, self._options.stall_s)
         body = b""
         try:
-            async with asyncio.timeout(timeout_s), session.get(self._address.at("/models"), allow_redirects=False) as got:
+            async with (
+                asyncio.timeout(timeout_s),
+                session.get(self._address.at("/models"), allow_redirects=False) as got,
+            ):
                 while len(body) < _LISTING_BYTES and (data := await got.content.readany()):
                     body += data
         except TimeoutError:
-            raise InputError(f"{self._address} did not answer in {timeout_s:g} s. Check the URL and the server.") from None
+            raise InputError(
+                f"{self._address} did not answer in {timeout_s:g} s. Check the URL and the server."
+            ) from None
         except NETWORK_ERRORS as error:
             cause = fault_text(describe_network_error(error), self._redactor)
             raise InputError(f"{self._address} is unreachable: {cause}. Check the URL and the server.") from None
@@ -164,9 +169,14 @@ class _Prober:
             return " ".join([_PROBE_FIRST_WORD, *(WORDS[draw] for draw in draws)]).encode()
         return ",".join(map(str, [_PROBE_FIRST_ID, *(TOKEN_IDS[draw] for draw in draws)])).encode()
 
-    async def _post(self, session: aiohttp.ClientSession, model: str, dialect: Dialect, prompt: bytes, tokens: int) -> Record:
+    async def _post(
+        self, session: aiohttp.ClientSession, model: str, dialect: Dialect, prompt: bytes, tokens: int
+    ) -> Record:
         envelope, exchange = Envelope(model, dialect, self._options), Exchange(Record("probe", "", ""))
-        body, url = envelope.opening(tokens) + prompt + envelope.closing, self._address.at(PATHS[self._options.endpoint])
+        body, url = (
+            envelope.opening(tokens) + prompt + envelope.closing,
+            self._address.at(PATHS[self._options.endpoint]),
+        )
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
                 await exchange.send(session, url, body, {}, self._redactor)

@@ -22,7 +22,9 @@ if sys.platform == "win32":
 else:
     import resource
 
-    from uvloop import new_event_loop
+    import uvloop
+
+    new_event_loop = uvloop.new_event_loop
 
     def raise_open_file_limit() -> int | None:
         """Raises the limit as far as the system allows, and returns it."""
@@ -35,15 +37,15 @@ else:
         return soft
 
 
+def run_on_this_thread(main: Coroutine[Any, Any, Result]) -> Result:
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(main)
+
+
 def run_loop(main: Coroutine[Any, Any, Result]) -> Result:
     """Runs on a loop and a thread of its own, so it also works where a loop is running, as in Jupyter."""
-
-    def run() -> Result:
-        with asyncio.Runner(loop_factory=new_event_loop) as runner:
-            return runner.run(main)
-
     with ThreadPoolExecutor(1, "dagreplay-loop") as executor:
-        return executor.submit(run).result()
+        return executor.submit(run_on_this_thread, main).result()
 
 
 @contextmanager

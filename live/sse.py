@@ -35,7 +35,7 @@ class EventParser:
         if self._at_start and events:
             self._at_start = False
             events[0] = events[0].removeprefix(BOM_UTF8)
-        found = []
+        found: list[bytes] = []
         for event in events:
             if len(event) > MAX_EVENT_BYTES:
                 found.append(ErrorEvent(b"one stream event is over %d MiB" % (MAX_EVENT_BYTES >> 20)))

@@ -33,7 +33,7 @@ def _run_call(call: Any) -> None:
     call.action(call.argument)
 
 
-_RUN_CALL = [_run_call]
+_RUN_CALL: list[Callable[[Any], None]] = [_run_call]
 
 
 class Clock(simpy.Environment):

@@ -34,7 +34,7 @@ def simulate(
     transform: shared.Transform = shared.NO_TRANSFORM,
     read: shared.Read = shared.DEFAULT_READ,
 ) -> int:
-    options = keywords(replay, transform, read) | {"settings": shared.settings_from(settings)}
+    options: dict[str, Any] = keywords(replay, transform, read) | {"settings": shared.settings_from(settings)}
     return show(lambda: dagreplay.simulate(traces, out, server=server, overwrite=overwrite, **options), json=json)
 
 
@@ -99,7 +99,7 @@ def run(
     body_budget_mb
         Memory for bodies that are built ahead.
     """
-    options = keywords(replay, transform, read) | {
+    options: dict[str, Any] = keywords(replay, transform, read) | {
         "url": url,
         "model": model,
         "model_map": pairs("--model-map", model_map, "big=llama-70b"),
@@ -123,4 +123,6 @@ def _json_object(text: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except msgspec.DecodeError as error:
-        raise InputError(f"--extra-body is not a JSON object ({error}). Write it like '{{\"temperature\": 0}}'.") from None
+        raise InputError(
+            f"--extra-body is not a JSON object ({error}). Write it like '{{\"temperature\": 0}}'."
+        ) from None

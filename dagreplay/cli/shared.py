@@ -17,9 +17,7 @@ from graphcore.transforms import TraceOptions
 
 _TRACE_GROUP = Group.create_ordered("Trace options")
 
-Traces = Annotated[
-    list[str], Parameter(name="TRACE", help="Files or folders, or - for standard input.")
-]
+Traces = Annotated[list[str], Parameter(name="TRACE", help="Files or folders, or - for standard input.")]
 Transform = Annotated[TraceOptions, Parameter(name="*", group=_TRACE_GROUP)]
 Read = Annotated[ReadOptions, Parameter(name="*", group=_TRACE_GROUP)]
 Replay = Annotated[ReplayOptions, Parameter(name="*")]

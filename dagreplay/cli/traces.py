@@ -6,7 +6,18 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import dagreplay
-from dagreplay.cli.shared import DEFAULT_READ, NO_TRANSFORM, Json, Overwrite, Read, Traces, Transform, keywords, show, show_path
+from dagreplay.cli.shared import (
+    DEFAULT_READ,
+    NO_TRANSFORM,
+    Json,
+    Overwrite,
+    Read,
+    Traces,
+    Transform,
+    keywords,
+    show,
+    show_path,
+)
 
 
 def inspect(

@@ -156,12 +156,12 @@ def _without_secrets(live: LiveOptions) -> dict[str, Any]:
 
 
 def _check_frozen(trace: Trace, live: LiveOptions) -> None:
-    frozen = [request.frozen for request in trace.graph.requests if request.frozen]
+    frozen = trace.graph.frozen_inputs.values()
     if not frozen:
         return
     if any(step.token_scale not in (None, 1) for step in trace.transforms):
         raise InputError("Frozen inputs are sent as they are, so --token-scale cannot apply. Convert the trace first.")
-    if any(item.key not in trace.graph.recorded for item in frozen):
+    if any(item.key not in trace.graph.recorded and not item.unreplayable for item in frozen):
         raise InputError("A run folder keeps no recorded inputs. Replay the journal or branch log itself.")
     if live.extra_body:
         log.warning("--extra-body is not added to frozen inputs.")
@@ -192,7 +192,7 @@ async def _interruptible_preflight(graph: Graph, live: LiveOptions, stop_reason:
 def _announce(graph: Graph, plan: Plan, lanes: int | None) -> None:
     for note in plan.notes:
         log.warning(note)
-    estimated = "about " if any(r.frozen and r.frozen.lengths_estimated for r in graph.requests) else ""
+    estimated = "about " if any(frozen.lengths_estimated for frozen in graph.frozen_inputs.values()) else ""
     log.info(
         f"Replaying {len(graph.requests):,} requests in {len(graph.plays):,} plays: "
         f"{estimated}{sum(r.input_length for r in graph.requests):,} tokens in, "

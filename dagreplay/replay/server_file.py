@@ -33,15 +33,15 @@ def parse_value(text: str) -> object:
         return text.strip()
 
 
-def load_scenario(server: ServerLike, settings: Settings | None = None) -> Scenario:
+def load_scenario(server: ServerLike, settings: Settings | None = None, *, option: str = "--set") -> Scenario:
     latency = server if callable(server) else None
     name, keys = ("the latency function", {"model": "fixed"}) if callable(server) else _base_keys(server)
     changes = dict(_flattened(settings or {}))
     if changes.get("model", keys["model"]) != keys["model"]:  # The old model's keys mean nothing to the new.
         keys = {key: value for key, value in keys.items() if key.startswith("client.")}
-    places = dict.fromkeys(keys, name) | dict.fromkeys(changes, "--set")
+    places = dict.fromkeys(keys, name) | dict.fromkeys(changes, option)
     keys |= changes
-    router = keys.pop("router") if callable(keys.get("router")) else None
+    router: Any = keys.pop("router") if callable(keys.get("router")) else None
     config = _checked(keys, lambda key: places.get(key, name))
     if router and not isinstance(config, Batching):
         raise InputError("Only the batching model has a router. Remove the router, or use that model.")
@@ -73,7 +73,9 @@ def _read_toml(name: str) -> dict[str, Any]:
     except UnicodeError:
         raise InputError(f"{name}: is not UTF-8. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f'{name}: not valid TOML: {error}. Write lines like replicas = 8 or router = "prefix".') from None
+        raise InputError(
+            f'{name}: not valid TOML: {error}. Write lines like replicas = 8 or router = "prefix".'
+        ) from None
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -92,7 +94,9 @@ def _checked(keys: dict[str, Any], place_of: Callable[[str], str]) -> ServerConf
     known = [
         key
         for field in model.__struct_fields__
-        for key in ([f"{field}.{inner}" for inner in _SECTIONS[field].__struct_fields__] if field in _SECTIONS else [field])
+        for key in (
+            [f"{field}.{inner}" for inner in _SECTIONS[field].__struct_fields__] if field in _SECTIONS else [field]
+        )
     ]
     faults = []
     table: dict[str, Any] = {}

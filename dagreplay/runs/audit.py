@@ -25,7 +25,9 @@ def breaches(graph: Graph, records: Sequence[Record], terms: Terms) -> Iterator[
     if len(by_id) < len(records):
         repeats = Counter(record.request_id for record in records).items()
         yield from (f"{request_id}: recorded {count} times" for request_id, count in repeats if count > 1)
-    yield from (f"{request_id}: recorded, but not in the trace" for request_id in by_id if request_id not in graph.index_of)
+    yield from (
+        f"{request_id}: recorded, but not in the trace" for request_id in by_id if request_id not in graph.index_of
+    )
     for play in graph.plays:
         failed = [r.id for r in play.requests if (record := by_id.get(r.id)) and record.status in FAILURES]
         lead = by_id.get(play.lead.id)
@@ -65,7 +67,9 @@ def _record_fault(play: Play, request: Request, record: Record, lead: Record | N
 def _drain_fault(request: Request, record: Record, failed: list[str], terms: Terms) -> str | None:
     if record.status == "cancelled" and terms.complete and not terms.cut_off:
         return "was cancelled, but the run was not cut off"
-    if record.status == "skipped" and not (terms.on_error == "stop-play" and any(f in (record.error or "") for f in failed)):
+    if record.status == "skipped" and not (
+        terms.on_error == "stop-play" and any(f in (record.error or "") for f in failed)
+    ):
         return "was skipped, but names no failure that stopped its play"
     if (record.status == "unreplayable") != bool(request.frozen and request.frozen.unreplayable) and record.due_perf_ns:
         return "its status does not match its frozen input"
@@ -135,4 +139,6 @@ def _handover_fault(lead: Record, before: Play | None, by_id: Mapping[str, Recor
         return f"took the lane of play {before.id}, which had not drained"
     free_ns = max((record.end_perf_ns or 0 for record in earlier), default=0)
     drainers = [record.request_id for record in earlier if record.end_perf_ns == free_ns]
-    return _mismatch(lead, free_ns, "admission", lead.gated_by if lead.gated_by in drainers else next(iter(drainers), None))
+    return _mismatch(
+        lead, free_ns, "admission", lead.gated_by if lead.gated_by in drainers else next(iter(drainers), None)
+    )

@@ -9,12 +9,16 @@ from graphcore.errors import InputError
 from graphcore.units import NS_PER_MS, NS_PER_S
 
 
-def read_lines(path: Path, row_type: type, *, torn_end_allowed: bool = False) -> pl.DataFrame:
+def schema_of(row_type: type) -> dict[str, type[pl.DataType]]:
     def dtype(hint: object) -> type[pl.DataType]:
         kinds = {hint, *get_args(hint)}
         return pl.Boolean if bool in kinds else pl.Int64 if int in kinds else pl.String
 
-    schema = {name: dtype(hint) for name, hint in get_type_hints(row_type).items()}
+    return {name: dtype(hint) for name, hint in get_type_hints(row_type).items()}
+
+
+def read_lines(path: Path, row_type: type, *, torn_end_allowed: bool = False) -> pl.DataFrame:
+    schema = schema_of(row_type)
     content = path.read_bytes()
     if torn_end_allowed:
         content = content[: content.rfind(b"\n") + 1]

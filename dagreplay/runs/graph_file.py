@@ -33,10 +33,14 @@ def write_graph(graph: Graph, file: BinaryIO | None = None) -> str:
     return digest.hexdigest()
 
 
-def read_graph(path: Path, digest: str) -> Graph:
+def checked_content(path: Path, digest: str) -> bytes:
     content = path.read_bytes()
     if hashlib.sha256(content).hexdigest() != digest:
         raise InputError(f"{path}: does not match the digest in run.json. Restore the folder from a copy.")
+    return content
+
+
+def decode_graph(content: bytes) -> Graph:
     plays_at = content.index(b"\n") + 1
     tree = msgspec.json.decode(content[:plays_at])
     for name, value in tree.items():
@@ -44,3 +48,9 @@ def read_graph(path: Path, digest: str) -> Graph:
             tree[name] = array("Q" if name == "ids" else "q", value)
     plays = msgspec.json.Decoder(Play).decode_lines(memoryview(content)[plays_at:])
     return Graph(tuple(plays), PrefixTree(**tree))
+
+
+def find_play(content: bytes, play_id: str) -> Play:
+    """One play from the file's content, without decoding the others."""
+    start = content.index(b"\n[" + _encoder.encode(play_id) + b",") + 1
+    return msgspec.json.decode(content[start : content.index(b"\n", start)], type=Play)

@@ -50,7 +50,7 @@ def play_times_ms(tally: Tally) -> Floats:
 
 def admitted_plays(tally: Tally) -> Mask:
     lead_events = np.fmax(tally.columns["due_perf_ns"], tally.columns["end_perf_ns"])[tally.lead_index]
-    return ~np.isnan(lead_events)
+    return np.asarray(~np.isnan(lead_events))
 
 
 def busy_until_ns(tally: Tally, lanes: int | None, ending: Ending) -> float | None:

@@ -11,15 +11,25 @@ import msgspec
 
 from dagreplay.display import Displayable, Table
 from dagreplay.runs import audit
-from dagreplay.runs.graph_file import read_graph
-from dagreplay.runs.layout import FORMAT_VERSION, GRAPH, MANIFEST, OUTPUTS, RECORDS, REPLICAS, RUN_FILES, Manifest, Output
+from dagreplay.runs.graph_file import checked_content, decode_graph, find_play
+from dagreplay.runs.layout import (
+    FORMAT_VERSION,
+    GRAPH,
+    MANIFEST,
+    OUTPUTS,
+    RECORDS,
+    REPLICAS,
+    RUN_FILES,
+    Manifest,
+    Output,
+)
 from dagreplay.runs.metrics import counts
 from dagreplay.runs.summary import Summary, concluded
 from dagreplay.runs.tally import RecordBuffer, Tally
 from dagreplay.traces.trace import PathLike, Trace
 from graphcore.bulk import collector_paused
 from graphcore.errors import InputError
-from graphcore.graph import Graph
+from graphcore.graph import Graph, Play
 from graphcore.options import Ending
 from graphcore.record import Record
 
@@ -62,7 +72,14 @@ class Run(Displayable):
     @cached_property
     def graph(self) -> Graph:
         with collector_paused():
-            return read_graph(self._home / GRAPH, self.manifest.trace_digest)
+            return decode_graph(self._graph_content)
+
+    @cached_property
+    def _graph_content(self) -> bytes:
+        return checked_content(self._home / GRAPH, self.manifest.trace_digest)
+
+    def play(self, play_id: str) -> Play:
+        return find_play(self._graph_content, play_id)
 
     @property
     def trace(self) -> Trace:
@@ -96,7 +113,7 @@ class Run(Displayable):
         return self._frame(OUTPUTS, Output)
 
     def plot(self, kind: str = "timeline", *, play: str | None = None) -> "Figure":
-        """A plotly figure: timeline (of `play`, or the slowest), plays, latency, load, cache or lateness."""
+        """A plotly figure: timeline (of `play`, or the slowest), plays, latency, load, cache, replicas or lateness."""
         from dagreplay.reporting.run_figures import run_figure
 
         return run_figure(self, kind, play)
@@ -204,4 +221,6 @@ def verify(run: RunLike) -> Verification:
         for name, count in recounted.items()
         if manifest.counts.get(name) != count
     ]
-    return Verification(str(run.folder), manifest.complete, len(run.graph.requests), len(records), found, manifest.verdict)
+    return Verification(
+        str(run.folder), manifest.complete, len(run.graph.requests), len(records), found, manifest.verdict
+    )

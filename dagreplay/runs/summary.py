@@ -128,7 +128,9 @@ class Summary(Displayable):
         if measured["left_out"]:
             notes.append(f"Latency metrics leave out {measured['left_out']:,} requests that are not ok.")
         if measured["without_usage"]:
-            notes.append(f"{measured['without_usage']:,} replies had no usage, so their ITL and token rates are unknown.")
+            notes.append(
+                f"{measured['without_usage']:,} replies had no usage, so their ITL and token rates are unknown."
+            )
         if manifest.counts["length_mismatches"] and not manifest.options.get("loose_lengths"):
             notes.append("The server's token counts differ from the trace's. Accept that with --loose-lengths.")
         if (measured["floor_gated_share"] or 0) > _FLOOR_BOUND_SHARE:

@@ -54,7 +54,7 @@ class RunWriter(RecordBuffer):
         check_folder(out, overwrite=overwrite)
         self.folder = new_folder(mode) if out is None else Path(out)
         self._trace, self._mode = trace, mode
-        self._private = mode == "live" and bool(trace.graph.recorded)
+        self._private = mode == "live" and bool(trace.graph.frozen_inputs)
         self._first_failure: str | None = None
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -49,7 +49,7 @@ class CarriedFields(Schema, kw_only=True, omit_defaults=True):
     policy_class: str | None = None
 
     def carried(self, output_length: int, reading: Reading) -> dict[str, object] | None:
-        if self.output_token_ids is self.priority is self.strict_priority is self.policy_class is None:
+        if (self.output_token_ids, self.priority, self.strict_priority, self.policy_class) == (None, None, None, None):
             return None
         if self.output_token_ids is not None and len(self.output_token_ids) != output_length:
             count = len(self.output_token_ids)

@@ -35,7 +35,9 @@ class Handover:
     consumer: TimedCall | None
 
 
-def by_session(calls: Sequence[TimedCall], note: Callable[[str], None], *, inferred: bool) -> dict[str, list[TimedCall]]:
+def by_session(
+    calls: Sequence[TimedCall], note: Callable[[str], None], *, inferred: bool
+) -> dict[str, list[TimedCall]]:
     """Groups calls that are in order of start, and chains each group."""
     sessions: dict[str, list[TimedCall]] = {}
     overlaps = []
@@ -73,7 +75,9 @@ def find_handovers(sessions: Mapping[str, list[TimedCall]], note: Callable[[str]
         else:
             orphans.append(session)
     if orphans:
-        note(f"{len(orphans)} sessions have a parent with no earlier call here, first {orphans[0]!r}. They run as roots.")
+        note(
+            f"{len(orphans)} sessions have a parent with no earlier call here, first {orphans[0]!r}. They run as roots."
+        )
     return handovers
 
 

@@ -59,6 +59,11 @@ class TraceFile:
     def place(self, line: int) -> str:
         return f"{self.name}:{line}"
 
+    @property
+    def is_open_journal(self) -> bool:
+        """Opening such a file other than through SQLite would drop this process's locks on it."""
+        return Path(f"{self.path.resolve()}-wal").exists()
+
     @contextmanager
     def _open(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         """The file as stored, and its content."""

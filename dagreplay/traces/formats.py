@@ -60,7 +60,10 @@ _BY_KEY: list[tuple[set[str], Format | tuple[str, str]]] = [
     ({"num_turns", "tool_call_latency"}, APPLIED_COMPUTE),
     ({"branch_id", "agent_id"}, BRANCH_LOG),
     ({"chat_id", "parent_chat_id"}, ("a Bailian trace", _CONVERT)),
-    ({"turns"}, ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record.")),
+    (
+        {"turns"},
+        ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record."),
+    ),
     ({"resourceSpans", "resource_spans"}, ("an OpenTelemetry export", _CONVERT)),
     ({"metrics"}, ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
     ({"text_input", "messages", "payload"}, ("a Mooncake file with literal prompts", "Write them as a branch log.")),
@@ -72,8 +75,7 @@ _decode_keys = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def detect(file: TraceFile) -> Format:
-    head = file.head(_HEAD_BYTES)
-    if head.startswith(b"SQLite format 3\0"):
+    if file.is_open_journal or (head := file.head(_HEAD_BYTES)).startswith(b"SQLite format 3\0"):
         return JOURNAL
     if _OPENS_A_WEKA_PLAY.match(head):  # Spares a pass over what may be megabytes.
         return WEKA

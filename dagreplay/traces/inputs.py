@@ -21,6 +21,7 @@ from graphcore.graph import Graph
 from graphcore.validation import join_graphs
 
 _TRACE_ENDINGS = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz")
+_SQLITE_SIDE_FILES = ("-wal", "-shm")
 _BACKUP_ENDINGS = ("~", ".bak", ".orig")
 
 
@@ -77,7 +78,9 @@ def _folder_files(folder: Path, reading: Reading) -> list[tuple[TraceFile, Forma
     paths = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        paths += [Path(parent, name) for name in names if not name.startswith(".")]
+        paths += [
+            Path(parent, name) for name in names if not name.startswith(".") and not name.endswith(_SQLITE_SIDE_FILES)
+        ]
     found, skipped = [], []
     for path in sorted(paths, key=Path.as_posix):
         file = TraceFile(str(path), path)

@@ -57,7 +57,9 @@ class _Rows:
         tokens, prompt = self._prompt(row)
         carried = row.carried(row.output_length, self._reading)
         lengths = tokens, row.output_length
-        return Request(request_id, session_id, row.model, *lengths, ms_to_ns(floor_ms), (*edges,), carried=carried), prompt
+        return Request(
+            request_id, session_id, row.model, *lengths, ms_to_ns(floor_ms), (*edges,), carried=carried
+        ), prompt
 
     def _prompt(self, row: Row) -> tuple[int, Position]:
         has_ids = is_given(row.hash_ids)
@@ -112,7 +114,9 @@ def read_agentic_v1(files: Sequence[TraceFile], reading: Reading) -> Graph:
         relation: Relation = "join" if len(parents) > 1 else "sequence"
         delay_ns = ms_to_ns(row.delay) + ms_to_ns(row.tool_wait_ms)
         edges = (Edge(parent, "completion", delay_ns, relation) for parent in parents)
-        return rows.request(row, row.request_id, row.session_id or row.request_id, 0 if parents else row.timestamp, edges)
+        return rows.request(
+            row, row.request_id, row.session_id or row.request_id, 0 if parents else row.timestamp, edges
+        )
 
     drafts = [Draft(request, prompt, file, line) for file, line, (request, prompt) in reading.each(files, parse)]
     # Roots first, by arrival, so that the order of the file's rows does not matter.

@@ -61,7 +61,7 @@ def inspect(trace: TraceLike, *, lanes: int | None = None, **options: Unpack[Tra
     graph = loaded.graph
     requests = graph.requests
     edges = [edge for request in requests for edge in request.edges]
-    frozen = [request.frozen for request in requests if request.frozen]
+    frozen = graph.frozen_inputs.values()
     frozen_counts = {
         "in_all": len(frozen),
         "with_parent_truncated": sum(item.parent_truncated for item in frozen),

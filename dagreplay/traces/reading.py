@@ -50,7 +50,7 @@ class ReadOptions:
 
 @attrs.define
 class Reading:
-    options: ReadOptions = ReadOptions()
+    options: ReadOptions = attrs.Factory(ReadOptions)
     notes: dict[str, str] = attrs.Factory(dict)
     _scopes: int = 0
     _place: tuple[TraceFile, int] | None = None

@@ -44,7 +44,7 @@ class Trace:
 
     graph: Graph
     sources: Sequence[Source] = ()
-    read_options: ReadOptions = ReadOptions()
+    read_options: ReadOptions = attrs.Factory(ReadOptions)
     transforms: tuple[TraceOptions, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -66,8 +66,7 @@ class Trace:
         return {**attrs.asdict(self.read_options), **steps, **attrs.asdict(last)}
 
     def warn_of_estimates(self) -> None:
-        frozen = [request.frozen for request in self.graph.requests if request.frozen] if self.graph.recorded else []
-        if estimated := sum(item.lengths_estimated for item in frozen):
+        if estimated := sum(frozen.lengths_estimated for frozen in self.graph.frozen_inputs.values()):
             log.warning(f"{estimated:,} requests have no recorded usage, so their lengths are estimated from the text.")
 
     def __repr__(self) -> str:
@@ -95,8 +94,7 @@ def load(trace: TraceLike, **options: Unpack[TraceKeywords]) -> Trace:
     elif read_options.block_size or read_options.nested_times != "auto":
         raise InputError("block_size and nested_times apply to files. Pass them when the trace is first loaded.")
     trace = trace.transform(**rest)
-    if trace.graph.recorded and not trace.read_options.skip_unreplayable:
-        lost = {r.id: r.frozen.unreplayable for r in trace.graph.requests if r.frozen and r.frozen.unreplayable}
-        if lost:
-            raise UnreplayableBranchError(lost)
+    lost = {branch: frozen.unreplayable for branch, frozen in trace.graph.frozen_inputs.items() if frozen.unreplayable}
+    if lost and not (read_options.skip_unreplayable or trace.read_options.skip_unreplayable):
+        raise UnreplayableBranchError(lost)
     return trace

@@ -29,19 +29,22 @@ def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **optio
     loaded = load(trace, **options)
     loaded.warn_of_estimates()
     graph, path = loaded.graph, Path(out)
-    if lost := sum(bool(request.frozen and request.frozen.unreplayable) for request in graph.requests):
+    if lost := sum(bool(frozen.unreplayable) for frozen in graph.frozen_inputs.values()):
         log.warning(f"{lost} unreplayable branches are written with a one-token prompt, to keep the graph whole.")
     digest = hashlib.sha256()
     for play in graph.plays:
         digest.update(_encode([play.id, [(r.id, r.input_length, r.output_length, r.edges) for r in play.requests]]))
     source = Source("dagreplay", digest.hexdigest())
     header = Header(SCHEMA_NAME, 2, graph.prompts.block_tokens, "local", source)
-    with replacing(path, overwrite=overwrite) as file, progress_bar("Writing", len(graph.plays)) as show:
-        with gzip.GzipFile("", "wb", 4, file, mtime=0) if path.suffix == ".gz" else file as stream:
-            stream.write(_encode(header) + b"\n")
-            for done, lines in enumerate(_play_lines(graph)):
-                stream.writelines(lines)
-                show(done)
+    with (
+        replacing(path, overwrite=overwrite) as file,
+        gzip.GzipFile("", "wb", 4, file, mtime=0) if path.suffix == ".gz" else file as stream,
+        progress_bar("Writing", len(graph.plays)) as show,
+    ):
+        stream.write(_encode(header) + b"\n")
+        for done, lines in enumerate(_play_lines(graph)):
+            stream.writelines(lines)
+            show(done)
     return path
 
 

@@ -92,7 +92,8 @@ class Cluster:
         self._fleet.prompt_tokens[replica.number] -= sequence.prompt_length
         record = sequence.release.record
         succeed(record, sequence.release.request, now_ns)
-        record.end_perf_ns, record.queued_ns, record.preemptions = now_ns, sequence.queued_ns, sequence.preemptions
+        record.end_perf_ns, record.preemptions = now_ns, sequence.preemptions
+        record.queued_ns, record.requeued_ns = sequence.queued_ns, sequence.requeued_ns
         self._finish(record)
 
     def _refuse(self, sequence: Sequence) -> None:

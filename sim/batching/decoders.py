@@ -66,4 +66,6 @@ class Decoders:
         """The new blocks that the next steps need."""
         rounds, phase = divmod(self.step, self._block_tokens)
         end_rounds, end_phase = divmod(self.step + steps, self._block_tokens)
-        return (end_rounds - rounds) * self.count + bisect_left(self._phases, end_phase) - bisect_left(self._phases, phase)
+        return (
+            (end_rounds - rounds) * self.count + bisect_left(self._phases, end_phase) - bisect_left(self._phases, phase)
+        )

@@ -196,6 +196,8 @@ class Replica:
             sequence.queued_ns += now_ns - sequence.queued_at_ns
             if not sequence.preemptions:
                 self._on_first_admission(self, sequence, cached, stored)
+            elif sequence.length > sequence.prompt_length:
+                sequence.requeued_ns += now_ns - sequence.queued_at_ns
             if stored:
                 cache.hold(sequence.lease, stored)
             if stored > cached:

@@ -25,6 +25,8 @@ class Sequence(Struct, eq=False):
     step_offset: int | None = None
     """While it decodes: tokens computed, less its replica's step count."""
     queued_ns: int = 0
+    requeued_ns: int = 0
+    """The part of `queued_ns` that came after its first token."""
     preemptions: int = 0
 
     def tokens_by(self, now_ns: int) -> int:

@@ -11,7 +11,17 @@ from dagreplay.traces.assembly import Draft, DraftPlay, assemble
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.hash_ids import HashIdReader
 from dagreplay.traces.reading import Reading, RowError
-from dagreplay.traces.schema import ABSENT, Milliseconds, Name, PromptTokens, RowDecoder, Schema, Seconds, Tokens, is_given
+from dagreplay.traces.schema import (
+    ABSENT,
+    Milliseconds,
+    Name,
+    PromptTokens,
+    RowDecoder,
+    Schema,
+    Seconds,
+    Tokens,
+    is_given,
+)
 from dagreplay.traces.weka.call import EPSILON_S, Call
 from dagreplay.traces.weka.edges import Subagent, link_play
 from graphcore.errors import InputError
@@ -94,7 +104,9 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     for file, line, play in plays:
         place = file.place(line)
         if play.block_tokens != block_tokens:
-            raise InputError(f"{place}: block_size is {play.block_tokens}, not {block_tokens} as before. Convert each kind.")
+            raise InputError(
+                f"{place}: block_size is {play.block_tokens}, not {block_tokens} as before. Convert each kind."
+            )
         if play.id in first_place:
             raise InputError(f"{place}: play id {play.id!r} is also at {first_place[play.id]}. Rename or remove one.")
         first_place[play.id] = place

@@ -1,0 +1,1 @@
+"""Questions about finished runs: where the time went, and how two runs differ."""

@@ -1,0 +1,221 @@
+"""`compare`: two runs joined by request, or a frozen replay and its recording."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import polars as pl
+
+from dagreplay.analysis import divergence
+from dagreplay.analysis.divergence import Divergence
+from dagreplay.display import Displayable, Table, format_duration, format_ms, format_number, format_share
+from dagreplay.runs.layout import MANIFEST
+from dagreplay.runs.run import Run, RunLike, load_run
+from dagreplay.runs.summary import METRIC_LABELS
+from dagreplay.traces.trace import load
+from graphcore.errors import InputError
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+PAIRED_METRICS = ("ttft_ms", "itl_ms", "latency_ms", "time_to_eof_ms")
+_HEADLINES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "ok": ("requests ok", lambda count: f"{count:,}"),
+    "children_completed": ("children completed", lambda count: f"{count:,}"),
+    "duration_s": ("duration", format_duration),
+    "requests_per_s": ("requests/s", format_number),
+    "output_tokens_per_s": ("output tokens/s", format_number),
+    "cache_reuse": ("cache reuse", format_share),
+    "floor_gated_share": ("gated by a floor", format_share),
+    **{
+        f"{name}.{statistic}": (f"{label} {statistic}", format_ms)
+        for name, label in METRIC_LABELS.items()
+        for statistic in ("mean", "p99")
+    },
+}
+_NOT_SETTINGS = {"description", "endpoints", "salt"}
+_RELATED_SHARE = 0.5
+_LENGTHS_AGREE_SHARE = 0.9
+
+
+@attrs.frozen(repr=False)
+class Comparison(Displayable):
+    """Changes are B against A."""
+
+    runs: tuple[Run, ...]
+    joined: pl.DataFrame | None
+    """A row for each request that both runs have, with columns ending in _a and _b."""
+    divergences: list[Divergence]
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float | None]]:
+        def value(run: Run, key: str) -> Any:
+            name, _, statistic = key.partition(".")
+            found = {**run.counts, **run.metrics}[name]
+            return found[statistic] if statistic and found else found
+
+        pairs = {key: [value(run, key) for run in self.runs] for key in _HEADLINES if len(self.runs) == 2}
+        return {
+            key: {"a": a, "b": b, "change": b / a - 1 if a and b is not None else None} for key, (a, b) in pairs.items()
+        }
+
+    def relative_errors(self, metric: str) -> pl.Series:
+        """(B - A) / A, for each request that has the metric in both."""
+        assert self.joined is not None
+        return (
+            self.joined.filter(pl.col(f"{metric}_a") > 0)
+            .select(pl.col(f"{metric}_b") / pl.col(f"{metric}_a") - 1)
+            .to_series()
+            .drop_nulls()
+        )
+
+    @property
+    def errors(self) -> dict[str, dict[str, Any]]:
+        """For each metric, the distribution of its relative error over the requests."""
+        found = {metric: self.relative_errors(metric) for metric in PAIRED_METRICS if self.joined is not None}
+        return {
+            metric: {
+                "requests": len(errors),
+                **{f"p{rank}": errors.quantile(rank / 100, "linear") for rank in (10, 50, 90)},
+                **{f"absolute_p{rank}": errors.abs().quantile(rank / 100, "linear") for rank in (50, 90, 99)},
+            }
+            for metric, errors in found.items()
+            if len(errors)
+        }
+
+    def plot(self) -> "Figure":
+        from dagreplay.reporting.comparison_figures import agreement_figure
+
+        if self.joined is None:
+            raise InputError("A plot needs two runs. Pass both to compare.")
+        return agreement_figure(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "runs": [str(run.folder) for run in self.runs],
+            "joined_requests": None if self.joined is None else len(self.joined),
+            "settings": {key: {"a": a, "b": b} for key, a, b in self._changed_settings()},
+            "metrics": self.metrics,
+            "errors": self.errors,
+            "outputs": [item.to_dict() for item in self.divergences],
+        }
+
+    def tables(self) -> list[Table]:
+        outputs = [table for item in self.divergences for table in item.tables()]
+        if self.joined is None:
+            return outputs
+        sides = [
+            (name, str(run.folder), run.manifest.server["description"], run.manifest.verdict)
+            for name, run in zip("AB", self.runs, strict=True)
+        ]
+        notes = [f"{key}: {a} in A, {b} in B" for key, a, b in self._changed_settings()]
+        if any(run.counts["requests"] != len(self.joined) for run in self.runs):
+            notes.append(f"Only {len(self.joined):,} requests are in both runs.")
+        if changed := int((self.joined["status_a"] != self.joined["status_b"]).sum()):
+            notes.append(f"{changed:,} requests ended with another status.")
+        headlines = [
+            (_HEADLINES[key][0], *(_HEADLINES[key][1](pair[side]) for side in "ab"), _signed(pair["change"]))
+            for key, pair in self.metrics.items()
+        ]
+        errors = [
+            (
+                METRIC_LABELS[metric],
+                f"{e['requests']:,}",
+                *(_signed(e[p]) for p in ("p10", "p50", "p90")),
+                *(format_share(e[f"absolute_p{p}"]) for p in (50, 90, 99)),
+            )
+            for metric, e in self.errors.items()
+        ]
+        header = ("", "requests", "p10", "p50", "p90", "size p50", "size p90", "size p99")
+        return [
+            Table(rows=sides, notes=notes),
+            Table(header=("", "A", "B", "change"), rows=headlines),
+            Table(title="Change in each request, B against A", header=header, rows=errors),
+            *outputs,
+        ]
+
+    def _changed_settings(self) -> Iterator[tuple[str, object, object]]:
+        def flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+            for key, value in table.items():
+                if key in ("step", "client"):
+                    yield from flat(value, f"{key}.")
+                elif key not in _NOT_SETTINGS:
+                    yield prefix + key, value
+
+        first, second = (
+            dict(flat(run.manifest.options | run.manifest.server)) for run in (self.runs[0], self.runs[-1])
+        )
+        return ((key, value, second[key]) for key, value in first.items() if second.get(key, value) != value)
+
+
+def _signed(change: float | None) -> str:
+    return "-" if change is None else f"{change:+.1%}"
+
+
+def compare(first: RunLike, second: RunLike | None = None) -> Comparison:
+    """Compare two runs of one trace, of either mode.
+
+    Given one frozen replay, or its journal or branch log and then the replay, hold its outputs against the recording.
+    """
+    if (
+        second is not None
+        and not isinstance(first, Run)
+        and Path(first).exists()
+        and not Path(first, MANIFEST).exists()
+    ):
+        _check_inputs_against(Path(first), second := load_run(second))
+        first, second = second, None
+    if second is None:
+        run = load_run(first)
+        if not run.manifest.private:
+            raise InputError(
+                f"{run.folder} is not a live replay of frozen inputs, so it has no outputs. Name a second run."
+            )
+        return Comparison((run,), None, [divergence.against_recording(run, "replayed")])
+    runs = load_run(first), load_run(second)
+    joined = _joined(*runs)
+    outputs = [
+        divergence.against_recording(run, name) for name, run in zip("AB", runs, strict=True) if run.manifest.private
+    ]
+    return Comparison(runs, joined, [divergence.between(*runs), *outputs] if len(outputs) == 2 else outputs)
+
+
+def _check_inputs_against(recording: Path, run: Run) -> None:
+    recorded = load(recording, skip_unreplayable=True).graph.recorded
+    if not recorded:
+        raise InputError(f"{recording} is not a run folder, a journal or a branch log. Name one of those.")
+    sent = run.outputs.select("request_id", "input_sha256").rows()
+    keys = {branch: frozen.key for branch, frozen in run.graph.frozen_inputs.items()}
+    divergence.require_same_inputs(
+        [i for i, digest in sent if keys[i] not in recorded or recorded[keys[i]].digest != digest]
+    )
+
+
+def _joined(first: Run, second: Run) -> pl.DataFrame:
+    columns = ("status", "input_length", "output_length", "start_s", *PAIRED_METRICS)
+    a, b = (
+        run.records.select("request_id", "play_id", *(pl.col(name).alias(f"{name}_{side}") for name in columns))
+        for side, run in (("a", first), ("b", second))
+    )
+    joined = a.join(b.drop("play_id"), on="request_id", maintain_order="left")
+    unrelated = f"{first.folder} and {second.folder} are runs of unrelated traces"
+    remedy = "Compare two runs of one trace."
+    if len(joined) <= _RELATED_SHARE * min(len(a), len(b)):
+        raise InputError(f"{unrelated}: they have {len(joined):,} request ids in common. {remedy}")
+    if first.manifest.trace_digest != second.manifest.trace_digest and not _lengths_agree(joined):
+        raise InputError(f"{unrelated}: requests with the same id have other lengths. {remedy}")
+    return joined
+
+
+def _lengths_agree(joined: pl.DataFrame) -> bool:
+    """Up to one factor and its rounding, which is all that --token-scale can do to them."""
+    known = joined.drop_nulls(["input_length_a", "input_length_b"])
+    if known.is_empty():
+        return True
+    scale = float(known["input_length_b"].sum()) / float(known["input_length_a"].sum())
+    close = [
+        (pl.col(f"{name}_b") - pl.col(f"{name}_a") * scale).abs() <= 1 + scale + 0.02 * pl.col(f"{name}_b")
+        for name in ("input_length", "output_length")
+    ]
+    return bool(known.select(pl.all_horizontal(close).mean()).item() >= _LENGTHS_AGREE_SHARE)

@@ -1,0 +1,1 @@
+"""From runs to decisions: sweeps, capacity searches and calibration."""

@@ -1,0 +1,148 @@
+"""Simulates one point of a sweep and reduces it to a row. Local cores and Ray both call this."""
+
+import pickle
+from functools import lru_cache
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dagreplay.runs.metrics import (
+    admitted_plays,
+    busy_until_ns,
+    counts,
+    metrics,
+    play_times_ms,
+    request_metrics_ms,
+    spread,
+)
+from dagreplay.runs.tally import Mask, RecordBuffer, Tally
+from graphcore.bulk import collector_paused
+from graphcore.errors import InputError, require_amount
+from graphcore.graph import Graph
+from graphcore.options import Ending, ReplayOptions
+from graphcore.transforms import TraceOptions, apply_options
+from sim.driver import ORIGIN_NS, simulate_graph
+from sim.scenario import Scenario
+
+Row = dict[str, Any]
+PLAYS_PER_LANE = 2
+"""With fewer, most of a run is its start and its drain."""
+
+
+@attrs.frozen(kw_only=True)
+class Targets:
+    """Limits that requests and plays should keep to.
+
+    Parameters
+    ----------
+    ttft_ms
+        Target for the time to first token.
+    itl_ms
+        Target for the time between tokens.
+    play_time_s
+        Target for a whole play.
+    attainment
+        The share of requests, and of plays, that must meet the targets.
+    """
+
+    ttft_ms: float | None = None
+    itl_ms: float | None = None
+    play_time_s: float | None = None
+    attainment: float = 0.9
+
+    def __attrs_post_init__(self) -> None:
+        require_amount("--ttft-ms", self.ttft_ms)
+        require_amount("--itl-ms", self.itl_ms)
+        require_amount("--play-time-s", self.play_time_s)
+        if not 0 < self.attainment <= 1:
+            raise InputError(f"--attainment is a share above 0 and up to 1, such as 0.99, not {self.attainment}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.ttft_ms or self.itl_ms or self.play_time_s)
+
+
+@attrs.frozen
+class Point:
+    scenario: Scenario
+    options: ReplayOptions
+    time_scale: float | None
+    targets: Targets
+
+
+class Evaluator:
+    """Holds a process's one copy of the trace."""
+
+    def __init__(self, pickled_graph: bytes) -> None:
+        with collector_paused():
+            graph: Graph = pickle.loads(pickled_graph)
+        self._scaled = lru_cache(2)(lambda scale: apply_options(graph, TraceOptions(time_scale=scale))[0])
+
+    def __call__(self, point: Point) -> Row:
+        try:
+            with collector_paused():
+                graph = self._scaled(point.time_scale)
+                warnings = point.scenario.check(graph)
+                records = RecordBuffer(Tally(graph))
+                ending = simulate_graph(graph, point.scenario, point.options, records.add).ending
+                records.flush()
+                return _row(records.tally, point, ending) | {"error": next(iter(warnings), None)}
+        except Exception as error:  # A user's model may raise anything, and the other points must go on.
+            return failed_row(str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
+
+
+def failed_row(error: str) -> Row:
+    return {"status": "failed", "error": error}
+
+
+def _row(tally: Tally, point: Point, ending: Ending) -> Row:
+    lanes, targets = point.options.lanes, point.targets
+    counted, measured = counts(tally, ending), metrics(tally, ORIGIN_NS, lanes, ending)
+    window = measured["all_lanes_busy"] or measured
+    until_ns = busy_until_ns(tally, lanes, ending) or np.inf
+    ok, cancelled, start_ns = tally.has_status("ok"), tally.has_status("cancelled"), tally.columns["start_perf_ns"]
+    # Judged by their start, since leaving out what ends after the window would leave out the slowest.
+    plays = admitted_plays(tally) & (start_ns[tally.lead_index] <= until_ns)
+    requests = ((start_ns <= until_ns) & ~cancelled) | (tally.has_status("skipped") & plays[tally.play_number])
+    plays &= ~np.logical_or.reduceat(cancelled, tally.first_index)
+    per_request, play_s = request_metrics_ms(tally), play_times_ms(tally) / 1000
+    failures = counted["errors"] + counted["timeouts"] + counted["skipped"] + counted["unreplayable"]
+    row: Row = {
+        "status": "errors" if failures else "ok",
+        "underloaded": lanes is not None and len(tally.graph.plays) < PLAYS_PER_LANE * lanes,
+        "duration_s": measured["duration_s"],
+        "window_s": window["duration_s"],
+        "requests_ok": counted["ok"],
+        "requests_failed": failures,
+        "requests_per_s": window["requests_per_s"],
+        "output_tokens_per_s": window["output_tokens_per_s"],
+        **{key: measured[key] for key in ("cache_reuse", "floor_gated_share", "mean_queued_ms", "preemptions")},
+    }
+    judged = {
+        (name.removesuffix("_ms"), "ms"): per_request[name][requests] for name in ("ttft_ms", "itl_ms", "latency_ms")
+    }
+    for (name, unit), values in (judged | {("play_time", "s"): play_s[plays]}).items():
+        found = spread(values) or {}
+        row |= {f"{name}_{statistic}_{unit}": found.get(statistic) for statistic in ("mean", "p50", "p90", "p99")}
+    if not targets:
+        return row
+    # Goodput is AIPerf's: a metric that a request lacks fails. Attainment excuses a reply too short to have it.
+    good, kept = ok.copy(), ok.copy()
+    for name, limit, needs_tokens in (("ttft_ms", targets.ttft_ms, 1), ("itl_ms", targets.itl_ms, 2)):
+        if limit:
+            good &= per_request[name] <= limit
+            kept &= (per_request[name] <= limit) | (tally.columns["usage_completion_tokens"] < needs_tokens)
+    shares = [_share(kept, requests)]
+    if targets.play_time_s:
+        good &= (play_s <= targets.play_time_s)[tally.play_number]
+        shares.append(_share(play_s <= targets.play_time_s, plays))
+    in_window = int((good & (tally.columns["end_perf_ns"] <= until_ns)).sum())
+    return row | {
+        "goodput_per_s": in_window / window["duration_s"] if window["duration_s"] else None,
+        "attainment": min(shares),
+        "meets_targets": min(shares) >= targets.attainment,
+    }
+
+
+def _share(met: Mask, among: Mask) -> float:
+    return float(met[among].mean()) if among.any() else 0.0

@@ -1,0 +1,245 @@
+"""`sweep`: simulates a grid of scenarios, and searches for the capacity at each."""
+
+import itertools
+import math
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Unpack
+
+import attrs
+import msgspec
+
+from dagreplay.interrupts import Interrupted, signals_raised
+from dagreplay.output import replacing
+from dagreplay.planning.local_cores import LocalPool, Pool
+from dagreplay.planning.point import PLAYS_PER_LANE, Point, Row, Targets
+from dagreplay.planning.search import Search, find_edge
+from dagreplay.planning.sweep_result import (
+    CSV,
+    POINTS,
+    SWEEP_MANIFEST,
+    Axis,
+    StoredPoint,
+    Sweep,
+    SweepManifest,
+    Values,
+    point_key,
+    read_manifest,
+    read_points,
+)
+from dagreplay.progress import progress_bar
+from dagreplay.replay.server_file import ServerLike, Settings, describe, load_scenario
+from dagreplay.runs.graph_file import write_graph
+from dagreplay.runs.writer import check_folder, new_folder
+from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
+from dagreplay.version import VERSION
+from graphcore.errors import InputError, require_count
+from graphcore.graph import Graph
+from graphcore.options import OnError, ReplayOptions
+from graphcore.transforms import TraceOptions
+
+_MOST_REPLICAS_SEARCHED = 1024
+_MOST_POINTS = 100_000
+
+
+def sweep(
+    trace: TraceLike,
+    out: PathLike | None = None,
+    *,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    find: Axis | None = None,
+    ttft_ms: float | None = None,
+    itl_ms: float | None = None,
+    play_time_s: float | None = None,
+    attainment: float = 0.9,
+    server: ServerLike = None,
+    settings: Settings | None = None,
+    lanes: int | None = None,
+    on_error: OnError = "stop-play",
+    duration_s: float | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
+    overwrite: bool = False,
+    **options: Unpack[TraceKeywords],
+) -> Sweep:
+    """Simulate every combination in `vary`, whose keys are `lanes`, `time_scale` or server keys.
+
+    With targets, `find` searches each combination for the most `lanes` or fewest `replicas` that meet them.
+    Points run on `jobs` cores (all by default), or on the Ray cluster at `ray`. An `out` that holds
+    part of the same sweep is resumed.
+    """
+    targets = Targets(ttft_ms=ttft_ms, itl_ms=itl_ms, play_time_s=play_time_s, attainment=attainment)
+    base = _Base(
+        server, dict(settings or {}), ReplayOptions(lanes=lanes, on_error=on_error, duration_s=duration_s), targets
+    )
+    require_count("--jobs", jobs)
+    axes = _checked_axes(vary or {}, find, base, options.get("time_scale"))
+    grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    for values in grid:
+        base.point({**values, **({find: 1} if find else {})})
+    check_folder(out, overwrite=False)
+    loaded = load(trace, **options)
+    loaded.warn_of_estimates()
+    graph, scenario = loaded.graph, load_scenario(server, settings)
+    if find == "lanes" and len(graph.plays) < PLAYS_PER_LANE:
+        raise InputError("One play cannot keep even one lane busy. Make more with --repeat.")
+    manifest = SweepManifest(
+        dagreplay_version=VERSION,
+        trace_digest=write_graph(graph),
+        plays=len(graph.plays),
+        options=_as_stored({**loaded.options(), **attrs.asdict(base.options)}),
+        server=_as_stored(describe(scenario)),
+        targets=_as_stored(attrs.asdict(targets)),
+        vary=axes,
+        find=find,
+    )
+    folder = new_folder("sweep") if out is None else Path(out)
+    _prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.router or scenario.latency))
+    try:
+        with signals_raised(), closing(_open_pool(graph, jobs, ray)) as pool:
+            runner = _Runner(folder, base, pool, manifest.points)
+            if find:
+                highest = len(graph.plays) // PLAYS_PER_LANE if find == "lanes" else _MOST_REPLICAS_SEARCHED
+                runner.search(grid, find, highest)
+            else:
+                runner.rows(grid)
+    except Interrupted as interrupt:
+        interrupt.result = _conclude(folder, manifest, grid)
+        raise
+    manifest.complete = True
+    return _conclude(folder, manifest, grid)
+
+
+@attrs.frozen
+class _Base:
+    server: ServerLike
+    settings: dict[str, Any]
+    options: ReplayOptions
+    targets: Targets
+
+    def point(self, values: Values) -> Point:
+        keys = dict(values)
+        options = attrs.evolve(self.options, lanes=keys.pop("lanes", self.options.lanes))
+        time_scale = keys.pop("time_scale", None)
+        if not isinstance(time_scale, int | float | None):
+            raise InputError(f"--vary time_scale takes numbers, not {time_scale!r}.")
+        scenario = load_scenario(self.server, self.settings | keys, option="--set or --vary")
+        return Point(scenario, options, TraceOptions(time_scale=time_scale).time_scale, self.targets)
+
+
+def _as_stored(value: Any) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda scalar: scalar.item()))
+
+
+def _checked_axes(
+    vary: Mapping[str, Iterable[Any]], find: Axis | None, base: _Base, time_scale: float | None
+) -> dict[str, list[Any]]:
+    try:
+        axes = {
+            key.replace("time-scale", "time_scale"): list(
+                dict.fromkeys(_as_stored([values] if isinstance(values, str) else list(values)))
+            )
+            for key, values in vary.items()
+        }
+    except (TypeError, AttributeError):
+        raise InputError("vary takes a list of numbers or names for each key. Give a function in settings.") from None
+    if find not in (None, "lanes", "replicas"):
+        raise InputError(f"--find takes lanes or replicas, not {find!r}.")
+    if not (axes or find) or not all(axes.values()):
+        raise InputError("There is nothing to sweep. Add --vary KEY=A,B or --find lanes.")
+    if find and not base.targets:
+        raise InputError("--find needs a target. Add --ttft-ms, --itl-ms or --play-time-s.")
+    fixed = {
+        key
+        for key, value in {"lanes": base.options.lanes, "time_scale": time_scale, **base.settings}.items()
+        if value is not None
+    }
+    if twice := (fixed & {*axes, find}) | ({find} & axes.keys()):
+        raise InputError(f"{twice.pop()} is given in two ways. Keep one of --vary, --find and the fixed value.")
+    if math.prod(map(len, axes.values())) > _MOST_POINTS:
+        raise InputError(f"The grid has over {_MOST_POINTS:,} points. Vary fewer values.")
+    return axes
+
+
+def _prepare_folder(folder: Path, manifest: SweepManifest, *, overwrite: bool, has_python: bool) -> None:
+    if any((folder / name).exists() for name in (SWEEP_MANIFEST, POINTS, CSV)) and not overwrite:
+        earlier = read_manifest(folder)
+        basis = ("dagreplay_version", "trace_digest", "options", "server", "targets")
+        changed = [name for name in basis if getattr(earlier, name) != getattr(manifest, name)]
+        if changed or has_python:
+            why = f"another {changed[0].replace('_', ' ')}" if changed else "a Python function that may have changed"
+            raise InputError(f"{folder} holds a sweep with {why}. Choose another --out, or pass --overwrite.")
+    kept = [] if overwrite else list(read_points(folder).values())
+    with replacing(folder / POINTS) as file:  # Rewritten, in case its last line was torn.
+        file.write(msgspec.json.Encoder().encode_lines(kept))
+    _write_manifest(folder, manifest)
+
+
+def _write_manifest(folder: Path, manifest: SweepManifest) -> None:
+    with replacing(folder / SWEEP_MANIFEST) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+def _open_pool(graph: Graph, jobs: int | None, ray: str | None) -> Pool:
+    pickled = pickle.dumps(Graph(graph.plays, graph.prompts), pickle.HIGHEST_PROTOCOL)  # Without recorded text.
+    if ray is None:
+        return LocalPool(pickled, jobs)
+    try:
+        from dagreplay.planning.ray_cluster import RayPool
+    except ModuleNotFoundError:
+        raise InputError('--ray needs Ray. In the dagreplay checkout, run: pip install ".[ray]"') from None
+    return RayPool(pickled, ray)
+
+
+class _Runner:
+    def __init__(self, folder: Path, base: _Base, pool: Pool, visited: list[Values]) -> None:
+        self._folder, self._base, self._pool, self._visited = folder, base, pool, visited
+        self._done = {key: point.row for key, point in read_points(folder).items() if point.row["status"] != "failed"}
+        if self._done:
+            log.info(f"Resuming: {folder} already holds {len(self._done):,} points.")
+
+    def rows(self, wanted: Sequence[Values]) -> list[Row]:
+        self._visited += wanted
+        todo = [values for values in wanted if point_key(values) not in self._done]
+        with progress_bar("Sweeping", len(todo)) as show, (self._folder / POINTS).open("ab", buffering=0) as file:
+            for count, (position, row) in enumerate(self._pool.evaluate([self._base.point(v) for v in todo]), 1):
+                file.write(msgspec.json.encode(StoredPoint(todo[position], row)) + b"\n")
+                self._done[point_key(todo[position])] = row
+                show(count)
+        return [self._done[point_key(values)] for values in wanted]
+
+    def search(self, grid: list[Values], axis: Axis, highest: int) -> None:
+        """All searches advance together, so that each round fills the cores."""
+        searches = [find_edge(highest) for _ in grid]
+        asking: list[tuple[Values, Search, list[int]]] = [
+            (given, s, next(s)) for given, s in zip(grid, searches, strict=True)
+        ]
+        while asking:
+            rows = iter(self.rows([{**given, axis: value} for given, _, values in asking for value in values]))
+            asked, asking = asking, []
+            for given, search, values in asked:
+                found = list(itertools.islice(rows, len(values)))
+                if any(row["status"] == "failed" or row["underloaded"] for row in found):
+                    continue
+                with suppress(StopIteration):
+                    asking.append(
+                        (given, search, search.send([row["meets_targets"] == (axis == "replicas") for row in found]))
+                    )
+
+
+def _conclude(folder: Path, manifest: SweepManifest, grid: list[Values]) -> Sweep:
+    from dagreplay.reporting.exports import write_csv
+    from dagreplay.reporting.page import report
+
+    order = {point_key(values): position for position, values in enumerate(grid)}
+    manifest.points.sort(
+        key=lambda v: (order[point_key({key: v[key] for key in manifest.vary})], v.get(manifest.find or "", 0))
+    )
+    _write_manifest(folder, manifest)
+    result = Sweep(folder, manifest)
+    with replacing(folder / CSV) as file:
+        write_csv(result.table, file)
+    report(result)
+    return result

@@ -1,0 +1,1 @@
+"""Frozen inputs: the journal, the recording proxy, branch logs, and their lowering to a graph."""

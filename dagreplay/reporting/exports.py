@@ -1,0 +1,43 @@
+"""`export`: a run in other tools' formats."""
+
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import polars as pl
+
+from dagreplay.output import replacing
+from dagreplay.runs.run import RunLike, load_run
+from dagreplay.traces.trace import PathLike
+from graphcore.errors import InputError
+
+ExportFormat = Literal["parquet", "csv", "perfetto", "aiperf"]
+_DEFAULT_NAMES = {"parquet": "records.parquet", "csv": "records.csv", "perfetto": "trace.pftrace", "aiperf": "aiperf"}
+
+
+def export(run: RunLike, to: ExportFormat, *, out: PathLike | None = None, overwrite: bool = False) -> Path:
+    """Write a run's records as Parquet or CSV, as a Perfetto trace, or as a folder of AIPerf's profile_export files."""
+    if to not in _DEFAULT_NAMES:
+        raise InputError(f"There is no export to {to!r}. Choose from: {', '.join(_DEFAULT_NAMES)}.")
+    run = load_run(run)
+    path = run.folder / _DEFAULT_NAMES[to] if out is None else Path(out)
+    if to == "aiperf":
+        from dagreplay.reporting.aiperf import AIPERF_FILES
+
+        writers = {path / name: write for name, write in AIPERF_FILES.items()}
+    elif to == "perfetto":
+        from dagreplay.reporting.perfetto_trace import write_perfetto
+
+        writers = {path: write_perfetto}
+    else:
+        writers = {
+            path: lambda run, file: write_csv(run.records, file) if to == "csv" else run.records.write_parquet(file)
+        }
+    for target, write in writers.items():
+        with replacing(target, overwrite=overwrite, private=run.manifest.private) as file:
+            write(run, file)
+    return path
+
+
+def write_csv(frame: pl.DataFrame, file: BinaryIO) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    frame.with_columns(pl.col(pl.String).str.replace(r"^(\s*[=+\-@]|[\t\r])", "'${1}")).write_csv(file)

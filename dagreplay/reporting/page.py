@@ -1,0 +1,144 @@
+"""`report`: one offline HTML page for a run, a comparison or a sweep."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+import polars as pl
+
+from dagreplay.analysis.comparison import Comparison, compare
+from dagreplay.analysis.critical_path import critical_steps, play_parts
+from dagreplay.analysis.explanation import explain_run
+from dagreplay.display import Table, format_duration, format_ms, format_number, format_share
+from dagreplay.output import replacing
+from dagreplay.planning.sweep_result import SWEEP_MANIFEST, Sweep, load_sweep
+from dagreplay.reporting import markup
+from dagreplay.reporting.comparison_figures import agreement_figure
+from dagreplay.reporting.markup import chart, halves, section
+from dagreplay.reporting.run_figures import RUN_FIGURES, latency_figure, slowest_plays
+from dagreplay.reporting.sweep_figures import sweep_figure
+from dagreplay.reporting.timeline import timeline_figure
+from dagreplay.runs.layout import REPORT
+from dagreplay.runs.run import Run, RunLike, load_run
+from dagreplay.traces.trace import PathLike
+from graphcore.errors import InputError
+
+_TIMELINES_OF_EACH_KIND = 3
+_COMPARISON_PAGE = "comparison.html"
+
+
+def report(
+    subject: RunLike | Sweep, other: RunLike | None = None, *, out: PathLike | None = None, overwrite: bool = False
+) -> Path:
+    """Write one self-contained page for a run, a sweep, or a run against `other`.
+
+    By default it goes into the folder that it describes. It replaces an earlier report, and nothing else unasked.
+    """
+    runs: tuple[Run, ...] = ()
+    if isinstance(subject, Sweep) or (not isinstance(subject, Run) and Path(subject, SWEEP_MANIFEST).exists()):
+        if other is not None:
+            raise InputError("A sweep cannot be compared with a run. Name two runs, or the sweep alone.")
+        sweep = subject if isinstance(subject, Sweep) else load_sweep(subject)
+        path, content = sweep.folder / REPORT, markup.page(f"Sweep in {sweep.folder}", _sweep_parts(sweep))
+    elif other is None:
+        runs = (run := load_run(subject),)
+        path, content = run.folder / REPORT, markup.page(run.summary.tables()[0].title, _run_parts(run))
+    else:
+        comparison = compare(load_run(subject), other)
+        first, second = runs = comparison.runs
+        path = second.folder / _COMPARISON_PAGE
+        content = markup.page(f"{first.folder} (A) against {second.folder} (B)", _comparison_parts(comparison))
+    path = path if out is None else Path(out)
+    with replacing(
+        path, overwrite=overwrite or _is_report(path), private=any(run.manifest.private for run in runs)
+    ) as file:
+        file.write(content)
+    return path
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return markup.GENERATOR_TAG in file.read(512)
+
+
+def _verdict(run: Run, prefix: str = "") -> str:
+    tone = "bad" if run.exit_code == 1 else "mixed" if run.manifest.cut_off else "good"
+    return markup.verdict(prefix + run.manifest.verdict, tone)
+
+
+def _run_parts(run: Run) -> Iterator[str]:
+    measured = run.metrics
+
+    def statistic(metric: str, name: str) -> str:
+        return format_ms((measured[metric] or {}).get(name))
+
+    yield _verdict(run)
+    yield from map(markup.paragraph, [*run.summary.advice(), *run.manifest.notes])
+    yield markup.cards(
+        {
+            "requests ok": f"{run.counts['ok']:,}",
+            "duration": format_duration(measured["duration_s"]),
+            "output tokens/s": format_number(measured["output_tokens_per_s"]),
+            "TTFT p50": statistic("ttft_ms", "p50"),
+            "ITL p50": statistic("itl_ms", "p50"),
+            "cache reuse": format_share(measured["cache_reuse"]),
+            "lateness p99": statistic("lateness_ms", "p99"),
+        }
+    )
+    yield from _timelines(run, "Play timeline")
+    facts, spreads, _ = run.summary.tables()
+    time_went = explain_run(run, play_parts(critical_steps(run.records))).tables()
+    yield halves(
+        section("Summary", Table(rows=facts.rows), attrs.evolve(spreads, notes=())),
+        section(time_went[0].title, attrs.evolve(time_went[0], title=""), time_went[1]),
+    )
+    if run.manifest.private:
+        yield section("Outputs", *compare(run).tables())
+    yield section("Latency distributions", chart(RUN_FIGURES["latency"](run)))
+    titles = {"load": "Load", "cache": "Cache reuse", "plays": "Plays", "lateness": "Client lateness"}
+    if not run.replicas.is_empty():
+        titles["replicas"] = "Replicas"
+    sections = [section(title, chart(RUN_FIGURES[kind](run))) for kind, title in titles.items()]
+    yield from (halves(*sections[at : at + 2]) for at in range(0, len(sections), 2))
+
+
+def _timelines(run: Run, title: str) -> Iterator[str]:
+    plays = slowest_plays(run).drop_nulls(["start_s", "end_s"])
+    widest = plays.sort("sessions", descending=True, maintain_order=True)
+    chosen = pl.concat([frame.head(_TIMELINES_OF_EACH_KIND) for frame in (widest, plays)]).unique(
+        "play_id", maintain_order=True
+    )
+    figures = {
+        f"{row['play_id']}: {format_duration(row['end_s'] - row['start_s'])}, {row['requests']:,} requests in "
+        f"{row['sessions']:,} sessions": timeline_figure(run, row["play_id"])
+        for row in chosen.iter_rows(named=True)
+    }
+    if figures:
+        hint = markup.paragraph("The plays with the most sessions, and the slowest. Drag to zoom.")
+        yield section(title, hint, chart(figures))
+
+
+def _comparison_parts(comparison: Comparison) -> Iterator[str]:
+    named = dict(zip("AB", comparison.runs, strict=True))
+    sides, headlines, errors, *outputs = comparison.tables()
+    yield from (_verdict(run, f"{name}: ") for name, run in named.items())
+    servers = Table(rows=[(row[0], row[2]) for row in sides.rows], notes=sides.notes)
+    yield halves(section("Metrics", headlines), section("The two runs", servers, errors))
+    if outputs:
+        yield section("Outputs", *outputs)
+    yield section("Request by request", chart(agreement_figure(comparison)))
+    yield section("Latency distributions", chart(latency_figure(named)))
+    yield from _timelines(named["B"], "Play timeline, in B")
+    for kind, title in (("load", "Load"), ("cache", "Cache reuse"), ("lateness", "Client lateness")):
+        yield halves(*(section(f"{title} in {name}", chart(RUN_FIGURES[kind](run))) for name, run in named.items()))
+
+
+def _sweep_parts(sweep: Sweep) -> Iterator[str]:
+    points, *_ = sweep.tables()
+    for answer in sweep.answers:
+        yield markup.verdict(answer.text, "mixed" if answer.value is None else "good")
+    yield markup.paragraph(f"Base server: {sweep.manifest.server['description']}.")
+    yield section("Metrics, while all lanes were busy", chart(sweep_figure(sweep)))
+    yield section("Points", attrs.evolve(points, title=""))

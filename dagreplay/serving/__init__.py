@@ -1,0 +1,1 @@
+"""A server model behind an OpenAI-compatible endpoint, in real time."""

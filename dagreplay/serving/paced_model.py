@@ -1,0 +1,116 @@
+"""Runs a server model with its clock tied to the real one."""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import count
+from time import perf_counter_ns
+
+import attrs
+
+from graphcore.engine import Release
+from graphcore.graph import Request
+from graphcore.prefix_tree import FILE_SCOPE, Span
+from graphcore.record import Record, new_record
+from graphcore.tree_builder import Position, TreeBuilder
+from live.alarm import NEVER, Alarm
+from sim.clock import DISPATCH, Clock
+from sim.config import Batching
+from sim.scenario import Scenario
+from sim.server import Reply
+
+_HAND_OVER_NS = 4_000_000
+_TOKEN_TICK_S = 0.001
+_TOKEN_TICK_PER_STREAM_S = 0.00002
+_ID_MASK = 2**64 - 1
+
+
+@attrs.define(eq=False)
+class Generation:
+    record: Record
+    changed: asyncio.Event = attrs.Factory(asyncio.Event)
+    reply: Reply | None = None
+    tokens: int = 0
+    over: bool = False
+
+
+class PacedModel:
+    """In the model, a request that a completion releases joins the very next step. Over HTTP it would
+    come a moment too late and wait a whole step. So the model's clock pauses briefly at each completion,
+    counts what arrives meanwhile as of that instant, and then catches up.
+    """
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._batching = scenario.config if isinstance(scenario.config, Batching) else None
+        self.block_tokens = self._batching.block_tokens if self._batching else 1
+        self._tree = TreeBuilder()
+        self._root = self._tree.new_scope(FILE_SCOPE)
+        self._arriving: dict[int, Position] = {}
+        self._indexes = count()
+        self._clock = Clock(perf_counter_ns())
+        self._server = scenario.start(self, self._clock, self._finish)
+        self._open: dict[int, Generation] = {}  # By the id of the record.
+        self._alarm = Alarm(self._advance)
+        self._paused_until_ns = 0
+        self._ticking = False
+
+    def path(self, index: int) -> list[Span]:
+        return self._tree.path(self._arriving.pop(index))
+
+    def submit(
+        self, request_id: str | None, session: str | None, model: str, prompt: Sequence[object], output: int
+    ) -> Generation:
+        index = next(self._indexes)
+        request_id = request_id or f"request-{index}"
+        request = Request(request_id, session or request_id, model, len(prompt), output, 0)
+        if self._batching:
+            size = self.block_tokens
+            blocks = range(0, len(prompt) - size + 1, size)
+            self._arriving[index] = self._tree.extend(
+                self._root, [hash((*prompt[at : at + size],)) & _ID_MASK for at in blocks]
+            )
+        generation = Generation(new_record(request, "", None))
+        self._open[id(generation.record)] = generation
+        self._advance()
+        release = Release(index, request, generation.record)
+        if self._paused_until_ns:
+            self._dispatch(release)
+        else:
+            self._clock.call_at(perf_counter_ns(), DISPATCH, self._dispatch, release)
+        self._advance()
+        if not self._ticking:
+            self._tick()
+        return generation
+
+    def _dispatch(self, release: Release) -> None:
+        self._open[id(release.record)].reply = self._server.submit(release)
+
+    def _finish(self, record: Record) -> None:
+        generation = self._open.pop(id(record))
+        generation.tokens, generation.over = record.usage_completion_tokens or generation.tokens, True
+        generation.changed.set()
+        if self._batching:
+            self._clock.call_at(self._clock.now_ns, DISPATCH, self._pause, self._clock.now_ns + _HAND_OVER_NS)
+
+    def _pause(self, until_ns: int) -> None:
+        self._paused_until_ns = until_ns
+
+    def _advance(self) -> None:
+        now_ns, clock = perf_counter_ns(), self._clock
+        while self._paused_until_ns <= now_ns and clock.peek() <= now_ns:
+            clock.step()
+        if self._paused_until_ns <= now_ns:
+            self._paused_until_ns = 0
+        self._alarm.ring_by(self._paused_until_ns or int(min(clock.peek(), NEVER)))
+
+    def _tick(self) -> None:
+        """The model jumps over decode steps, so the tokens in between are found by asking."""
+        now_ns = perf_counter_ns()
+        for generation in self._open.values():
+            if generation.reply and (tokens := generation.reply.tokens_by(now_ns)) > generation.tokens:
+                generation.tokens = tokens
+                generation.changed.set()
+        self._ticking = bool(self._open)
+        if self._ticking:
+            asyncio.get_running_loop().call_later(
+                _TOKEN_TICK_S + _TOKEN_TICK_PER_STREAM_S * len(self._open), self._tick
+            )
