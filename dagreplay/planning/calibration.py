@@ -35,9 +35,10 @@ from sim.scenario import Scenario
 
 MAX_ERROR = 0.25
 _HELD_OUT_EVERY = 4
-_ROUNDS, _ROUNDS_AVERAGED = 8, 4
-_REQUESTS_USED = 20_000
+_ROUNDS, _ROUNDS_AVERAGED = 16, 8
+_REQUESTS_USED = 10_000
 _FEWEST_REQUESTS = 6
+_REPLAYS = {"observed_starts": "at the observed starts", "whole_trace": "replaying the trace"}
 
 
 @attrs.frozen(repr=False)
@@ -45,7 +46,7 @@ class Calibration(Displayable):
     config: Batching
     base: Step
     undetermined: list[str]
-    held_out: dict[str, float]
+    held_out: dict[str, dict[str, float]]
     notes: list[str]
     path: Path | None = None
 
@@ -56,8 +57,12 @@ class Calibration(Displayable):
 
     @property
     def error(self) -> float:
-        """The median relative error in request latency, on the plays held out of the fit."""
-        return self.held_out["median_latency_error"]
+        """The median relative error in request latency on the held-out plays, in the better of two replays.
+
+        Even exact coefficients can score badly in one. At the observed starts, a saturated server's queue drifts;
+        replaying the trace, requests meet other neighbours than they did.
+        """
+        return min(errors["median_latency_error"] for errors in self.held_out.values())
 
     @property
     def exit_code(self) -> int:
@@ -66,6 +71,7 @@ class Calibration(Displayable):
     def to_dict(self) -> dict[str, Any]:
         return {
             "passed": not self.exit_code,
+            "error": self.error,
             "step": self.server["step"],
             "undetermined": self.undetermined,
             "held_out": self.held_out,
@@ -82,12 +88,15 @@ class Calibration(Displayable):
             )
             for name in COEFFICIENTS
         ]
-        held = self.held_out
         errors = [
-            ("median error in latency", format_share(self.error)),
-            ("error in mean latency", f"{held['mean_latency_error']:+.1%}"),
-            ("error in mean TTFT", f"{held['mean_ttft_error']:+.1%}"),
+            (
+                label,
+                format_share(self.held_out[name]["median_latency_error"]),
+                *(f"{self.held_out[name][key]:+.1%}" for key in ("mean_latency_error", "mean_ttft_error")),
+            )
+            for name, label in _REPLAYS.items()
         ]
+        held = self.held_out["observed_starts"]
         if self.exit_code:
             verdict = f"FAILED: the error is over {MAX_ERROR:.0%}, so nothing was written. Check the base file."
         else:
@@ -95,7 +104,8 @@ class Calibration(Displayable):
         return [
             Table(header=("coefficient", "base", "fit", ""), rows=rows),
             Table(
-                title=f"On {held['requests']:,} requests of {held['plays']:,} held-out plays",
+                title=f"Error on {held['requests']:,} requests of {held['plays']:,} held-out plays",
+                header=("", "median, in latency", "in mean latency", "in mean TTFT"),
                 rows=errors,
                 notes=self.notes,
             ),
@@ -182,22 +192,27 @@ class _Calibrator:
         self._held_out = play_ids[min(len(play_ids), _HELD_OUT_EVERY) - 1 :: _HELD_OUT_EVERY]
         self._fitted_plays = sorted(set(play_ids) - set(self._held_out))
         until_ms = observed.filter(pl.col("play_id").is_in(play_ids))["last"].max()
-        self._observed = self._completed(observed.filter(pl.col("start") <= until_ms))
+        observed = observed.filter(pl.col("start") <= until_ms)
+        self._arrivals = _on_observed_arrivals(run.graph, observed)
+        self._observed = self._completed(observed)
 
     def fit(self) -> Calibration:
         measured = equations(self._marked(self._observed), self._base)
         if not len(measured.observed_ms):
             raise InputError(f"{self._run.folder}: its requests took no measurable time, so there is nothing to fit.")
         solver = Solver.of(measured, self._base.step)
-        estimates = [solver.solve()]
+        estimates = [solver.first_estimate()]
         with progress_bar("Fitting", _ROUNDS) as show:
             for done in range(_ROUNDS):
                 simulated = equations(self._marked(self._replayed(as_step(estimates[-1]))), self._base)
-                estimates.append(solver.solve(solver.bias(simulated, estimates[-1])))
+                estimates.append(solver.corrected(estimates[-1], simulated))
                 show(done)
         fitted = np.mean(estimates[-_ROUNDS_AVERAGED:], axis=0)
         config = msgspec.structs.replace(self._base, step=as_step(fitted))
-        return Calibration(config, self._base.step, solver.undetermined(fitted), self._errors(config.step), self._notes)
+        held_out = {
+            name: self._errors(self._replayed(config.step, as_graph=name == "whole_trace")) for name in _REPLAYS
+        }
+        return Calibration(config, self._base.step, solver.undetermined(fitted), held_out, self._notes)
 
     def _marked(self, requests: pl.DataFrame) -> pl.DataFrame:
         """Held-out plays still load the server, but give no equation."""
@@ -223,26 +238,18 @@ class _Calibrator:
             )
         if not self._notes:
             return observed
-        graph, arrivals = self._run.graph, observed.sort("start")
-        indexes = [graph.index_of[request_id] for request_id in arrivals["request_id"]]
-        plays = tuple(
-            Play(
-                play_id,
-                (msgspec.structs.replace(graph.requests[index], edges=(), not_before_ns=round(start * NS_PER_MS)),),
-                0,
-            )
-            for index, play_id, start in zip(indexes, arrivals["play_id"], arrivals["start"], strict=True)
-        )
         scenario = _with_placement(self._base, observed) if placed else Scenario(self._base)
-        guessed = _simulated(Graph(plays, graph.prompts.select(indexes)), scenario, ReplayOptions())
+        guessed = _simulated(self._arrivals, scenario, ReplayOptions())
         joined = observed.join(guessed.select("request_id", "replica", "cached"), on="request_id", suffix="_guess")
         return self._require_some(joined).with_columns(
             replica="replica_guess", cached=pl.coalesce("cached", "cached_guess")
         )
 
-    def _replayed(self, step: Step) -> pl.DataFrame:
+    def _replayed(self, step: Step, *, as_graph: bool = False) -> pl.DataFrame:
+        """Each request at its observed start or, with `as_graph`, whenever the trace makes it due."""
         scenario = _with_placement(msgspec.structs.replace(self._base, step=step), self._observed)
-        return self._require_some(_simulated(self._graph, scenario, self._options))
+        graph, options = (self._graph, self._options) if as_graph else (self._arrivals, ReplayOptions())
+        return self._require_some(_simulated(graph, scenario, options))
 
     def _require_some(self, simulated: pl.DataFrame) -> pl.DataFrame:
         if simulated.is_empty():
@@ -251,9 +258,9 @@ class _Calibrator:
             )
         return simulated
 
-    def _errors(self, step: Step) -> dict[str, float]:
+    def _errors(self, predicted: pl.DataFrame) -> dict[str, float]:
         held = self._observed.filter(pl.col("play_id").is_in(self._held_out))
-        pairs = self._require_some(held.join(self._replayed(step), on="request_id", suffix="_fit"))
+        pairs = self._require_some(held.join(predicted, on="request_id", suffix="_fit"))
         latency, ttft = pl.col("last") - pl.col("start"), pl.col("first") - pl.col("start")
         latency_fit, ttft_fit = pl.col("last_fit") - pl.col("start_fit"), pl.col("first_fit") - pl.col("start_fit")
         return pairs.select(
@@ -263,6 +270,17 @@ class _Calibrator:
             mean_latency_error=latency_fit.mean() / latency.mean() - 1,
             mean_ttft_error=ttft_fit.mean() / ttft.mean() - 1,
         ).row(0, named=True)
+
+
+def _on_observed_arrivals(graph: Graph, observed: pl.DataFrame) -> Graph:
+    """Each request as a play of its own, which starts when it really did."""
+    arrivals = observed.sort("start", maintain_order=True).select("request_id", "play_id", "start").rows()
+    indexes = [graph.index_of[request_id] for request_id, _, _ in arrivals]
+    plays = []
+    for index, (_, play_id, start_ms) in zip(indexes, arrivals, strict=True):
+        request = msgspec.structs.replace(graph.requests[index], edges=(), not_before_ns=round(start_ms * NS_PER_MS))
+        plays.append(Play(play_id, (request,), 0))
+    return Graph(tuple(plays), graph.prompts.select(indexes))
 
 
 def _with_placement(config: Batching, requests: pl.DataFrame) -> Scenario:

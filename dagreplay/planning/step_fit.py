@@ -40,25 +40,32 @@ class Solver:
         typical = as_vector(msgspec.structs.replace(usual, prefill_ms=usual.base_ms, decode_ms=usual.base_ms))
         return cls(measured, as_vector(base), typical * speed)
 
-    def solve(self, bias: Vector | None = None) -> Vector:
-        """The best coefficients, none negative, once the estimate's own bias is taken off."""
-        work, observed = self.measured.work, self.measured.observed_ms
-        target = observed if bias is None else observed - work @ bias
-        pull = _PULL_TO_BASE * np.diag(self.scale / np.maximum(self.scale, self.base))
-        weights, fitted = 1 / observed, self.base
+    def first_estimate(self) -> Vector:
+        observed_ms = self.measured.observed_ms
+        fitted = self._solve(observed_ms, 1 / observed_ms)
         for _ in range(_REWEIGHTINGS):
-            system = np.vstack([work * self.scale * weights[:, None], pull])
-            fitted = nnls(system, np.concatenate([target * weights, pull @ (self.base / self.scale)]))[0] * self.scale
-            weights = _weights(work @ fitted, target)
+            fitted = self._solve(observed_ms, _weights(self.measured.work @ fitted, observed_ms))
         return fitted
 
-    def bias(self, simulated: Equations, truth: Vector) -> Vector:
-        """What the estimate gets wrong on a run whose coefficients are known."""
-        predicted = simulated.work @ truth
-        weights = _weights(predicted, simulated.observed_ms)
-        system = np.vstack([simulated.work * self.scale * weights[:, None], _PULL_TO_BASE * np.eye(len(truth))])
-        errors = np.concatenate([(simulated.observed_ms - predicted) * weights, np.zeros(len(truth))])
-        return np.asarray(np.linalg.lstsq(system, errors)[0] * self.scale)
+    def corrected(self, estimate: Vector, simulated: Equations) -> Vector:
+        """Takes off what the regression gets wrong on a run simulated with `estimate`.
+
+        Both sides are weighted alike, so an estimate that reproduces the run stays as it is.
+        """
+        predicted_ms = simulated.work @ estimate
+        weights = _weights(predicted_ms, simulated.observed_ms)
+        system = np.vstack([simulated.work * self.scale * weights[:, None], _PULL_TO_BASE * np.eye(len(estimate))])
+        errors = np.concatenate([(simulated.observed_ms - predicted_ms) * weights, np.zeros(len(estimate))])
+        bias = np.linalg.lstsq(system, errors)[0] * self.scale
+        work, observed_ms = self.measured.work, self.measured.observed_ms
+        return self._solve(observed_ms - work @ bias, _weights(work @ estimate, observed_ms))
+
+    def _solve(self, target_ms: Vector, weights: Vector) -> Vector:
+        """Least squares, with no coefficient negative."""
+        pull = _PULL_TO_BASE * np.diag(self.scale / np.maximum(self.scale, self.base))
+        system = np.vstack([self.measured.work * self.scale * weights[:, None], pull])
+        targets = np.concatenate([target_ms * weights, pull @ (self.base / self.scale)])
+        return np.asarray(nnls(system, targets)[0] * self.scale)
 
     def undetermined(self, fitted: Vector) -> list[str]:
         predicted = self.measured.work @ fitted
