@@ -101,10 +101,12 @@ def print_tables(tables: Sequence[Table], file: StringIO | None = None) -> None:
     console = Console(file=file, force_jupyter=False)
     if not console.is_terminal:
         console.width = _PIPED_COLUMNS
-    for number, table in enumerate(tables):
-        if number:
-            console.print()
-        table.print(console)
+    with console.capture() as captured:
+        for number, table in enumerate(tables):
+            if number:
+                console.print()
+            table.print(console)
+    print(*(line.rstrip() for line in captured.get().rstrip().split("\n")), sep="\n", file=file)
 
 
 class Displayable(ABC):
@@ -119,7 +121,7 @@ class Displayable(ABC):
 
     def __repr__(self) -> str:
         print_tables(self.tables(), text := StringIO())
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+        return text.getvalue().rstrip()
 
     def _repr_html_(self) -> str:
         return "".join(table.html() for table in self.tables())

@@ -12,6 +12,7 @@ import attrs
 from msgspec import Struct
 
 from graphcore.prefix_tree import PrefixTree
+from graphcore.wording import counted
 
 Trigger = Literal["dispatch", "completion"]
 Relation = Literal["sequence", "spawn", "join", "replay_barrier"]
@@ -133,9 +134,9 @@ class Graph:
         largest = max(over, key=lambda request: request.input_length + request.output_length)
         tokens = largest.input_length + largest.output_length
         return (
-            f"{len(over):,} requests need more than the server's {limit_tokens:,} tokens; {largest.id!r} needs "
-            f"{tokens:,}. Leave them out with --max-context {limit_tokens}, or shrink the trace with "
-            f"--token-scale {0.95 * limit_tokens / tokens:.2g}."
+            f"The server's {limit_tokens:,} tokens are too few for {counted(len(over), 'request')}; "
+            f"{largest.id!r} needs {tokens:,}. Leave out what is too long with --max-context {limit_tokens}, "
+            f"or shrink the trace with --token-scale {0.95 * limit_tokens / tokens:.2g}."
         )
 
     def indexed_plays(self) -> Iterator[tuple[int, Play]]:

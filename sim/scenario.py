@@ -4,6 +4,7 @@ import attrs
 
 from graphcore.errors import InputError
 from graphcore.graph import Graph
+from graphcore.wording import counted
 from sim.batching.cluster import Cluster
 from sim.batching.routers import CustomRouter
 from sim.clock import Clock
@@ -37,12 +38,12 @@ class Scenario:
         if isinstance(config, Recorded) and config.stand_in_ms is None:
             if lacking := [request.id for request in graph.requests if request.recorded_ns is None]:
                 raise InputError(
-                    f"{len(lacking):,} requests have no recorded duration, first {lacking[0]!r}. "
+                    f"There is no recorded duration for {counted(len(lacking), 'request')}, first {lacking[0]!r}. "
                     "Give the recorded model a stand_in_ms, or use another model."
                 )
         elif isinstance(config, Batching):
             limit = config.largest_request_tokens
             if oversize := graph.describe_oversize(limit):
                 key = "context_tokens" if limit == config.context_tokens else "kv_blocks"
-                return [f"{oversize} Or raise {key} with --set. As it is, they will fail."]
+                return [f"{oversize} Or raise {key} with --set. As it is, those will fail."]
         return []

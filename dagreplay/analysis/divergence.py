@@ -9,6 +9,7 @@ from dagreplay.display import Table
 from dagreplay.runs.run import Run
 from graphcore.errors import InputError
 from graphcore.tree_builder import common_length
+from graphcore.wording import counted
 
 _CHARS_BEFORE, _CHARS_AFTER = 60, 180
 _ROWS_SHOWN = 40
@@ -85,8 +86,8 @@ def between(first: Run, second: Run) -> Divergence:
 def require_same_inputs(changed: list[str]) -> None:
     if changed:
         raise InputError(
-            f"{len(changed):,} branches had different inputs on the two sides, first {changed[0]!r}, so their outputs "
-            "cannot be compared. Replay the same recording."
+            f"{counted(len(changed), 'branch')} had different inputs on the two sides, first {changed[0]!r}, "
+            "so their outputs cannot be compared. Replay the same recording."
         )
 
 

@@ -12,6 +12,7 @@ from dagreplay.display import Displayable, Table, format_ns, format_share
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import PROMPT_PART_LABELS
 from graphcore.errors import InputError
+from graphcore.wording import counted
 
 _WORST_PLAYS = 5
 _STEPS_SHOWN = 20
@@ -84,7 +85,9 @@ def explain_run(run: Run, plays: pl.DataFrame) -> Explanation:
         share = format_share(play["parts_ns"][part] / (play["duration_ns"] or 1))
         rows.append((play["play_id"], format_ns(play["duration_ns"]), f"{part_labels(run)[part]} ({share})"))
     tables = [
-        _parts_table(run, f"Where the time went, on the critical paths of {len(plays):,} plays", parts_ns, duration_ns),
+        _parts_table(
+            run, f"Where the time went, on the critical paths of {counted(len(plays), 'play')}", parts_ns, duration_ns
+        ),
         Table(title="The slowest plays", header=("play", "time", "mostly"), rows=rows),
     ]
     return Explanation(
@@ -96,7 +99,7 @@ def _explain_play(run: Run, play_id: str, records: pl.DataFrame) -> Explanation:
     steps = critical_steps(records)
     not_ok = records.filter(pl.col("status") != "ok")
     notes = [
-        f"{len(not_ok):,} of its requests are not ok, first {r[0]}: {r[1]}"
+        f"Not ok: {counted(len(not_ok), 'request')}, first {r[0]}: {r[1]}"
         for r in not_ok.select("request_id", "error").head(1).rows()
     ]
     if steps.is_empty():

@@ -162,7 +162,7 @@ class Sweep(Displayable):
 
     def _answer(self, rows: list[Row]) -> Answer:
         given, axis = self._others(rows[0]), self.axis or ""
-        prefix = f"With {', '.join(f'{key}={value}' for key, value in given.items())}: " if given else ""
+        prefix = f"{', '.join(f'{key}={value}' for key, value in given.items())}. " if given else ""
         judged = [row for row in rows if not row.get("underloaded")]
         good = [row[axis] for row in judged if row.get("meets_targets")]
         if not judged:

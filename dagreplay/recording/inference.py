@@ -7,6 +7,7 @@ from itertools import pairwise
 from dagreplay.recording.events import Commit
 from dagreplay.recording.snapshot import History, Settings, StoredCall
 from dagreplay.traces.conversations import Handover, TimedCall, by_session, find_handovers, first_call_after, join_back
+from graphcore.wording import counted
 
 _PROMPTS_COMPARED = 64
 
@@ -25,7 +26,7 @@ def successful_attempts(commits: Sequence[Commit], note: Callable[[str], None]) 
             )
     if len(kept) < len(commits):
         note(
-            f"{len(commits) - len(kept)} recorded calls failed or never ended, and are not replayed; "
+            f"{counted(len(commits) - len(kept), 'recorded call')} failed or never ended, and will not be replayed; "
             f"the client retried {len(retried - {None})} of them."
         )
     return sorted(kept, key=lambda pair: (pair[1].start_ns, pair[1].end_ns))

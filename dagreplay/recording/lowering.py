@@ -14,6 +14,7 @@ from dagreplay.traces.mooncake import UNKNOWN_MODEL
 from dagreplay.traces.reading import Reading
 from graphcore.graph import Edge, FrozenInput, Graph, Request
 from graphcore.limits import MAX_TOKENS
+from graphcore.wording import counted
 
 _NO_SETTINGS = Settings("chat", None, None)
 
@@ -50,7 +51,9 @@ def lower(files: Sequence[TraceFile], recording: Recording, reading: Reading) ->
         )
         drafts.append(Draft(request, prompt, commit.file, commit.line))
     if unverified := [commit.branch for commit, *_ in entries if commit.call and not commit.verified]:
-        reading.note(f"{len(unverified)} snapshots have no digest and are unverified, first {unverified[0]!r}.")
+        reading.note(
+            f"Unverified, for lack of a digest: {counted(len(unverified), 'snapshot')}, first {unverified[0]!r}."
+        )
     calls = {commit.branch: commit.call for commit, *_ in entries if commit.call}
     plays = connected_plays(drafts, lambda first: first.session_id)
     return assemble(files, plays, placer.builder, BLOCK_TOKENS, calls)

@@ -22,6 +22,7 @@ from graphcore.options import OnError, ReplayOptions
 from graphcore.record import Record
 from graphcore.shape import shortest_duration_ns
 from graphcore.units import NS_PER_S
+from graphcore.wording import counted
 from live.address import Address
 from live.driver import Job
 from live.frozen import FrozenReply
@@ -194,7 +195,7 @@ def _announce(graph: Graph, plan: Plan, lanes: int | None) -> None:
         log.warning(note)
     estimated = "about " if any(frozen.lengths_estimated for frozen in graph.frozen_inputs.values()) else ""
     log.info(
-        f"Replaying {len(graph.requests):,} requests in {len(graph.plays):,} plays: "
+        f"Replaying {counted(len(graph.requests), 'request')} in {counted(len(graph.plays), 'play')}: "
         f"{estimated}{sum(r.input_length for r in graph.requests):,} tokens in, "
         f"{sum(r.output_length for r in graph.requests):,} out. "
         f"It will take at least {format_duration(shortest_duration_ns(graph, lanes) / NS_PER_S)}."

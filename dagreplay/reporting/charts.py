@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 import polars as pl
 from plotly.subplots import make_subplots
 
-from dagreplay.display import printable
+from dagreplay.display import format_ms, printable
 
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2563eb", "#f59e0b", "#059669", "#dc2626", "#7c3aed", "#9ca3af"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, "#0891b2", "#be185d", GREY)
@@ -25,6 +25,9 @@ _TEMPLATE = {
         "yaxis": _GRID,
     }
 }
+_LOG_FROM_RATIO = 30
+_LOG_TICKS_MS = {0.01: "10 µs", 0.1: "0.1 ms", 1: "1 ms", 10: "10 ms", 100: "0.1 s", 1e3: "1 s", 1e4: "10 s"}
+_LOG_TICKS_MS |= {6e4: "1 min", 6e5: "10 min", 3.6e6: "1 h", 3.6e7: "10 h"}
 _CURVE_POINTS = 200
 _LABEL_CHARS = 48
 
@@ -45,6 +48,19 @@ def time_unit(span_s: float) -> tuple[str, float]:
     return ("hours", 3600) if span_s > 3 * 3600 else ("minutes", 60) if span_s > 600 else ("seconds", 1)
 
 
+def time_axis(title: str, *values_ms: pl.Series) -> dict[str, Any]:
+    """For milliseconds. Agents' times often span orders of magnitude, and then the axis is logarithmic."""
+    positive = pl.concat(values_ms).cast(pl.Float64).drop_nulls().to_numpy()
+    positive = positive[positive > 0]
+    if not positive.size:
+        return {"title": f"{title} (ms)"}
+    low, high = positive.min(), positive.max()
+    if high < _LOG_FROM_RATIO * low:
+        ticks = np.linspace(low, high, 3 if high > low else 1)
+        return {"title": title, "tickvals": ticks, "ticktext": [format_ms(tick) for tick in ticks]}
+    return {"title": title, "type": "log", "tickvals": list(_LOG_TICKS_MS), "ticktext": list(_LOG_TICKS_MS.values())}
+
+
 def distribution(values: pl.Series, name: str, color: str, **options: Any) -> go.Scatter:
     """A cumulative curve, with the same few points whatever the number of values."""
     shares = np.linspace(0, 1, _CURVE_POINTS + 1)
@@ -55,7 +71,7 @@ def distribution(values: pl.Series, name: str, color: str, **options: Any) -> go
         name=name,
         mode="lines",
         line_color=color,
-        hovertemplate="%{y:.1%} within %{x:,.4~r}",
+        hovertemplate="%{y:.1%} within %{x:,.4~r} ms",
         **options,
     )
 

@@ -3,7 +3,7 @@
 import plotly.graph_objects as go
 
 from dagreplay.analysis.comparison import Comparison
-from dagreplay.reporting.charts import BLUE, GREY, PALETTE, distribution, figure, label
+from dagreplay.reporting.charts import BLUE, GREY, PALETTE, distribution, figure, label, time_axis
 from dagreplay.runs.summary import METRIC_LABELS
 
 _POINTS_DRAWN = 3000
@@ -34,8 +34,8 @@ def agreement_figure(comparison: Comparison) -> go.Figure:
         curve = distribution(errors, METRIC_LABELS[metric], color).update(hovertemplate="%{y:.1%} up to %{x:+.1%}")
         chart.add_trace(curve, row=1, col=2)
     return chart.update_layout(
-        xaxis_title="latency in A (ms)",
-        yaxis_title="latency in B (ms)",
+        xaxis=time_axis("latency in A", pairs["latency_ms_a"], pairs["latency_ms_b"]),
+        yaxis=time_axis("latency in B", pairs["latency_ms_a"], pairs["latency_ms_b"]),
         xaxis2={"title": "change from A to B (shown up to +300%)", "tickformat": "+.0%"},
         yaxis2={"title": "share of requests", "tickformat": ".0%"},
         legend_x=0.55,

@@ -97,7 +97,9 @@ def _run_parts(run: Run) -> Iterator[str]:
     if run.manifest.private:
         yield section("Outputs", *compare(run).tables())
     yield section("Latency distributions", chart(RUN_FIGURES["latency"](run)))
-    titles = {"load": "Load", "cache": "Cache reuse", "plays": "Plays", "lateness": "Client lateness"}
+    titles = {"load": "Load", "cache": "Cache reuse", "plays": "Plays"}
+    if _was_ever_late(run):
+        titles["lateness"] = "Client lateness"
     if not run.replicas.is_empty():
         titles["replicas"] = "Replicas"
     sections = [section(title, chart(RUN_FIGURES[kind](run))) for kind, title in titles.items()]
@@ -131,14 +133,21 @@ def _comparison_parts(comparison: Comparison) -> Iterator[str]:
     yield section("Request by request", chart(agreement_figure(comparison)))
     yield section("Latency distributions", chart(latency_figure(named)))
     yield from _timelines(named["B"], "Play timeline, in B")
-    for kind, title in (("load", "Load"), ("cache", "Cache reuse"), ("lateness", "Client lateness")):
+    for kind, title in (("load", "Load"), ("cache", "Cache reuse")):
         yield halves(*(section(f"{title} in {name}", chart(RUN_FIGURES[kind](run))) for name, run in named.items()))
+    late = {name: RUN_FIGURES["lateness"](run) for name, run in named.items() if _was_ever_late(run)}
+    yield halves(*(section(f"Client lateness in {name}", chart(figure)) for name, figure in late.items()))
+
+
+def _was_ever_late(run: Run) -> bool:
+    return bool((run.metrics["lateness_ms"] or {}).get("max"))
 
 
 def _sweep_parts(sweep: Sweep) -> Iterator[str]:
     points, *_ = sweep.tables()
-    for answer in sweep.answers:
-        yield markup.verdict(answer.text, "mixed" if answer.value is None else "good")
+    if answers := sweep.answers:
+        tone = "good" if any(answer.value for answer in answers) else "mixed"
+        yield markup.verdict("\n".join(answer.text for answer in answers), tone)
     yield markup.paragraph(f"Base server: {sweep.manifest.server['description']}.")
     yield section("Metrics, while all lanes were busy", chart(sweep_figure(sweep)))
     yield section("Points", attrs.evolve(points, title=""))

@@ -17,6 +17,7 @@ from dagreplay.reporting.charts import (
     distribution,
     figure,
     label,
+    time_axis,
     time_unit,
 )
 from dagreplay.reporting.timeline import timeline_figure
@@ -32,7 +33,7 @@ _REPLICAS_DRAWN = 16
 _PROMPT_COLORS = (GREEN, BLUE, PURPLE, RED, GREY)
 
 
-def _time_axis(run: Run, **layout: object) -> tuple[go.Figure, float]:
+def _over_time(run: Run, **layout: object) -> tuple[go.Figure, float]:
     unit, unit_s = time_unit(run.metrics["duration_s"])
     return figure(xaxis_title=f"{unit} since the origin", showlegend=True).update_layout(**layout), unit_s
 
@@ -56,7 +57,7 @@ def _mean_open(spans: pl.DataFrame, edges_s: np.ndarray) -> np.ndarray:
 
 
 def load_figure(run: Run) -> go.Figure:
-    chart, unit_s = _time_axis(run, yaxis={"rangemode": "tozero"})
+    chart, unit_s = _over_time(run, yaxis={"rangemode": "tozero"})
     edges_s = np.linspace(0, run.metrics["duration_s"] or 1, _TIME_BINS + 1)
     for name, frame, color in (("requests in flight", run.records, BLUE), ("plays in progress", run.plays, GREY)):
         mean = _mean_open(frame.select("start_s", "end_s").drop_nulls(), edges_s)
@@ -69,7 +70,11 @@ def load_figure(run: Run) -> go.Figure:
 
 
 def cache_figure(run: Run) -> go.Figure:
-    chart, unit_s = _time_axis(run, yaxis={"tickformat": ".0%", "range": [0, 1.02], "title": "share of prompt tokens"})
+    chart, unit_s = _over_time(
+        run,
+        legend_traceorder="normal",
+        yaxis={"tickformat": ".0%", "range": [0, 1.02], "title": "share of prompt tokens"},
+    )
     parts = PROMPT_PART_LABELS if run.metrics["prompt_tokens"] else {"usage_cached_tokens": "reported as cached"}
     prompt = pl.col("usage_prompt_tokens")
     shares = _binned(
@@ -91,7 +96,7 @@ def cache_figure(run: Run) -> go.Figure:
 
 
 def replicas_figure(run: Run) -> go.Figure:
-    chart, unit_s = _time_axis(run, yaxis={"tickformat": ".0%", "rangemode": "tozero", "title": "KV blocks in use"})
+    chart, unit_s = _over_time(run, yaxis={"tickformat": ".0%", "rangemode": "tozero", "title": "KV blocks in use"})
     for (number,), samples in run.replicas.filter(pl.col("replica") < _REPLICAS_DRAWN).group_by(
         "replica", maintain_order=True
     ):
@@ -102,7 +107,7 @@ def replicas_figure(run: Run) -> go.Figure:
 
 
 def lateness_figure(run: Run) -> go.Figure:
-    chart, unit_s = _time_axis(run, yaxis={"title": "start after deadline (ms)", "rangemode": "tozero"})
+    chart, unit_s = _over_time(run, yaxis={"title": "start after deadline (ms)", "rangemode": "tozero"})
     late = pl.col("lateness_ms")
     bins = _binned(run, unit_s, late.median().alias("median"), late.max().alias("worst"))
     for name, color in (("median", BLUE), ("worst", ORANGE)):
@@ -114,21 +119,17 @@ def latency_figure(runs: Mapping[str, Run]) -> go.Figure:
     metrics = ("ttft_ms", "itl_ms", "latency_ms", "play_time_ms")
     chart = figure(280, len(metrics), showlegend=len(runs) > 1)
     for column, metric in enumerate(metrics, 1):
-        for (name, run), color in zip(runs.items(), PALETTE, strict=False):
-            values = (run.plays if metric == "play_time_ms" else run.records)[metric]
-            in_seconds = (next(iter(runs.values())).metrics[metric] or {}).get("p90", 0) > 5000
-            curve = distribution(
-                values / 1000 if in_seconds else values, name, color, legendgroup=name, showlegend=column == 1
-            )
-            chart.add_trace(curve, row=1, col=column)
-            chart.update_xaxes(title=f"{METRIC_LABELS[metric]} ({'s' if in_seconds else 'ms'})", col=column)
+        series = [(run.plays if metric == "play_time_ms" else run.records)[metric] for run in runs.values()]
+        for name, values, color in zip(runs, series, PALETTE, strict=False):
+            chart.add_trace(distribution(values, name, color, legendgroup=name, showlegend=column == 1), 1, column)
+        chart.update_xaxes(time_axis(METRIC_LABELS[metric], *series), col=column)
     return chart.update_yaxes(tickformat=".0%", range=[0, 1.02])
 
 
 def plays_figure(run: Run) -> go.Figure:
     plays = run.plays.drop_nulls(["start_s", "end_s"]).with_row_index("order")
     laned = run.manifest.options["lanes"] is not None
-    chart, unit_s = _time_axis(
+    chart, unit_s = _over_time(
         run, showlegend=False, barmode="overlay", yaxis={"title": "lane" if laned else "play", "autorange": "reversed"}
     )
     if laned:  # Whole lanes, so that no gap is drawn where there was none.

@@ -3,9 +3,10 @@
 from itertools import cycle
 
 import plotly.graph_objects as go
+import polars as pl
 
 from dagreplay.planning.sweep_result import Sweep
-from dagreplay.reporting.charts import PALETTE, RED, figure, label
+from dagreplay.reporting.charts import PALETTE, RED, figure, label, time_axis
 
 
 def sweep_figure(sweep: Sweep) -> go.Figure:
@@ -15,9 +16,7 @@ def sweep_figure(sweep: Sweep) -> go.Figure:
     along: str = sweep.axis or (numeric or sweep.keys)[0]
     others = [key for key in sweep.keys if key != along]
     rate = ("goodput_per_s", "goodput (requests/s)") if sweep.targets else ("requests_per_s", "requests/s")
-    panels = dict(
-        [rate, ("ttft_p90_ms", "TTFT p90 (ms)"), ("itl_p90_ms", "ITL p90 (ms)"), ("cache_reuse", "cache reuse")]
-    )
+    panels = dict([rate, ("ttft_p90_ms", "TTFT p90"), ("itl_p90_ms", "ITL p90"), ("cache_reuse", "cache reuse")])
     lines: dict[str, list[dict[str, object]]] = {}
     for row in sorted(rows, key=lambda row: row[along]) if along in numeric else rows:
         lines.setdefault(", ".join(f"{key}={row[key]}" for key in others), []).append(row)
@@ -39,5 +38,8 @@ def sweep_figure(sweep: Sweep) -> go.Figure:
         limit = getattr(sweep.targets, metric.replace("_p90", ""), None)
         if limit and lines:
             chart.add_hline(limit, line={"color": RED, "dash": "dot", "width": 1}, row=1, col=column)
-        chart.update_xaxes(title=label(along), col=column).update_yaxes(title=title, rangemode="tozero", col=column)
-    return chart.update_layout(yaxis2={"type": "log", "dtick": "D2"}, yaxis4_tickformat=".0%")
+        chart.update_xaxes(title=label(along), col=column).update_yaxes(title=title, col=column)
+        if metric.endswith("_ms"):
+            values_ms = pl.Series([limit, *(row[metric] for row in rows)], dtype=pl.Float64)
+            chart.update_yaxes(time_axis(title, values_ms), col=column)
+    return chart.update_layout(yaxis4_tickformat=".0%")

@@ -12,6 +12,7 @@ from dagreplay.runs.layout import Manifest
 from dagreplay.runs.metrics import admitted_plays, counts, metrics
 from dagreplay.runs.tally import Tally
 from graphcore.options import Ending
+from graphcore.wording import counted
 
 METRIC_LABELS = {
     "ttft_ms": "TTFT",
@@ -37,14 +38,14 @@ _PLAYS_NAMED = 3
 
 def concluded(manifest: Manifest, tally: Tally, ending: Ending, *, complete: bool) -> Manifest:
     """The manifest with everything that follows from the records."""
-    counted = counts(tally, ending)
+    totals = counts(tally, ending)
     faults = [*_FAULTS] if manifest.options.get("loose_lengths") else [*_FAULTS, "length_mismatches"]
-    problems = [f"{name.replace('_', ' ')}: {counted[name]:,}" for name in faults if counted[name]]
+    problems = [f"{name.replace('_', ' ')}: {totals[name]:,}" for name in faults if totals[name]]
     cut_off = ending.cut_off
     if not complete:
-        verdict = f"INCOMPLETE: the run did not finish; {tally.count:,} of {counted['requests']:,} records were written"
-    elif tally.count != counted["requests"]:
-        problems.append(verdict := f"FAILED: {tally.count:,} records for {counted['requests']:,} requests")
+        verdict = f"INCOMPLETE: the run did not finish; {tally.count:,} of {totals['requests']:,} records were written"
+    elif tally.count != totals["requests"]:
+        problems.append(verdict := f"FAILED: {tally.count:,} records for {totals['requests']:,} requests")
     elif problems:
         verdict = f"FAILED ({', '.join(problems)})"
     elif cut_off:
@@ -56,7 +57,7 @@ def concluded(manifest: Manifest, tally: Tally, ending: Ending, *, complete: boo
         complete=complete,
         cut_off=cut_off,
         plays_never_started=[tally.graph.plays[number].id for number in np.flatnonzero(~admitted_plays(tally))],
-        counts=counted,
+        counts=totals,
         metrics=metrics(tally, manifest.origin_perf_ns, manifest.options.get("lanes"), ending),
         verdict=verdict,
         exit_code=EXIT_CODES.get(cut_off.reason if cut_off else "", int(bool(problems) or not complete)),
@@ -92,17 +93,17 @@ class Summary(Displayable):
         ]
 
     def _facts(self) -> list[tuple[str, str]]:
-        counted, measured = self.manifest.counts, self.manifest.metrics
+        totals, measured = self.manifest.counts, self.manifest.metrics
 
         def listed(*names: str) -> str:
-            return "".join(f", {counted[name]:,} {name.replace('_', ' ')}" for name in names if counted[name])
+            return "".join(f", {totals[name]:,} {name.replace('_', ' ')}" for name in names if totals[name])
 
         others = listed("errors", "timeouts", "cancellations", "skipped", "unreplayable", "length_mismatches")
-        children = f"{counted['children_spawned']:,} spawned, {counted['children_completed']:,} completed"
+        children = f"{totals['children_spawned']:,} spawned, {totals['children_completed']:,} completed"
         reuse = "not reported" if measured["cache_reuse"] is None else format_share(measured["cache_reuse"])
         rows = [
             ("server", self.manifest.server["description"]),
-            ("requests", f"{counted['requests']:,}: {counted['ok']:,} ok{others}"),
+            ("requests", f"{totals['requests']:,}: {totals['ok']:,} ok{others}"),
             ("children", children + listed("truncated_children", "suppressed_joins")),
             ("whole run", f"{format_duration(measured['duration_s'])}: {_rates(measured)}"),
         ]
@@ -126,10 +127,10 @@ class Summary(Displayable):
             named = ", ".join(unstarted[:_PLAYS_NAMED]) + (", ..." if len(unstarted) > _PLAYS_NAMED else "")
             notes.append(f"Cut off: {manifest.cut_off.reason}. Plays never started: {len(unstarted):,} {named}".strip())
         if measured["left_out"]:
-            notes.append(f"Latency metrics leave out {measured['left_out']:,} requests that are not ok.")
+            notes.append(f"Latency metrics leave out {counted(measured['left_out'], 'request')} that did not succeed.")
         if measured["without_usage"]:
             notes.append(
-                f"{measured['without_usage']:,} replies had no usage, so their ITL and token rates are unknown."
+                f"{counted(measured['without_usage'], 'request')} got no usage, so ITL and token rates are unknown."
             )
         if manifest.counts["length_mismatches"] and not manifest.options.get("loose_lengths"):
             notes.append("The server's token counts differ from the trace's. Accept that with --loose-lengths.")

@@ -1,5 +1,6 @@
 """Agentic Mooncake v2: a header, then one request to a line with its edges spelled out."""
 
+import re
 from collections.abc import Mapping, Sequence
 from sys import intern
 from typing import Annotated, ClassVar, Final, Literal
@@ -17,6 +18,7 @@ from graphcore.tree_builder import Position, TreeBuilder
 from graphcore.units import ms_to_ns
 
 SCHEMA_NAME: Final = "dynamo.agentic_mooncake"
+_HAS_REQUEST_ID = re.compile(r'"request_id"\s*:\s*[^n\s]')
 LENGTH_ALIASES = {"input_tokens": "input_length", "output_tokens": "output_length"}
 
 
@@ -27,7 +29,7 @@ class Source(Schema):
 
 class Header(Schema):
     schema: Literal["dynamo.agentic_mooncake"]
-    version: Literal[2]
+    version: Annotated[int, Meta(ge=2, le=2)]
     block_size: PromptTokens
     hash_id_scope: Literal["local"]
     source: Source
@@ -78,7 +80,7 @@ class Row(CarriedFields):
 
 
 def is_header(text: str) -> bool:
-    return '"schema"' in text and SCHEMA_NAME in text and '"request_id"' not in text
+    return SCHEMA_NAME in text and '"schema"' in text and not _HAS_REQUEST_ID.search(text)
 
 
 def _read_header(file: TraceFile, reading: Reading) -> Header:

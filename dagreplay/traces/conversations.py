@@ -7,6 +7,7 @@ from operator import attrgetter
 import attrs
 
 from graphcore.graph import Edge, Relation
+from graphcore.wording import counted
 
 _START = attrgetter("start_ns")
 
@@ -49,7 +50,10 @@ def by_session(
                 overlaps.append(call.id)
         turns.append(call)
     if overlaps:
-        note(f"{len(overlaps)} turns overlap the turn before, first {overlaps[0]!r}. Each will wait for it to end.")
+        note(
+            f"An overlap with the turn before was found in {counted(len(overlaps), 'turn')}, "
+            f"first {overlaps[0]!r}. Each will wait for it to end."
+        )
     return sessions
 
 
@@ -76,7 +80,8 @@ def find_handovers(sessions: Mapping[str, list[TimedCall]], note: Callable[[str]
             orphans.append(session)
     if orphans:
         note(
-            f"{len(orphans)} sessions have a parent with no earlier call here, first {orphans[0]!r}. They run as roots."
+            f"The parent of {counted(len(orphans), 'session')} is absent or starts later, first {orphans[0]!r}. "
+            f"Each runs as a root."
         )
     return handovers
 

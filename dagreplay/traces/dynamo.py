@@ -1,5 +1,6 @@
 """Dynamo request traces: events from one or more files, lowered by their recorded times."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
@@ -19,7 +20,7 @@ from graphcore.graph import Graph, Request
 from graphcore.tree_builder import Position, TreeBuilder
 from graphcore.units import ms_to_ns
 
-SCHEMA_NAME = "dynamo.request.trace.v1"
+_IS_WRAPPED = re.compile(r'"event"\s*:\s*\{')
 
 
 class AgentContext(Schema):
@@ -101,7 +102,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     block_sizes: list[int] = []
 
     def parse(text: str) -> tuple[Event, Position | None]:
-        event = decode_wrapper(text).event if is_wrapped(text) else decode_event(text)
+        event = decode_wrapper(text).event if _IS_WRAPPED.search(text) else decode_event(text)
         if event.event_type != "request_end":
             return event, None
         fields = event.request or RequestFields()
@@ -128,10 +129,6 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         call.draft.request = replace(call.draft.request, not_before_ns=floor_ns, edges=tuple(call.timed.edges))
     plays = connected_plays((call.draft for call in calls), lambda first: first.session_id)
     return assemble(files, plays, builder, max(block_sizes, default=1))
-
-
-def is_wrapped(text: str) -> bool:
-    return '"event":' in text or '"event" :' in text
 
 
 def _call(event: Event, prompt: Position, file: TraceFile, line: int) -> _Call:

@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.reading import Reading, RowError
-from dagreplay.traces.schema import explain
+from dagreplay.traces.schema import explain, is_given
 from graphcore.errors import InputError
 from graphcore.graph import Graph
 
@@ -89,7 +89,7 @@ def detect(file: TraceFile) -> Format:
     if not text.lstrip().startswith("{"):
         raise InputError(f"{place}: not a trace: expected a JSON object, found {text.strip()[:40]!r}. {_CONVERT}")
     try:
-        keys = _decode_keys(text)
+        keys = {key: value for key, value in _decode_keys(text).items() if is_given(value)}
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         fault: RowError = explain(error, text)
         raise InputError(f"{file.place(line + fault.lines_in)}: {fault}") from None

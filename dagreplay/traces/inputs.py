@@ -19,6 +19,7 @@ from graphcore.bulk import collector_paused
 from graphcore.errors import InputError
 from graphcore.graph import Graph
 from graphcore.validation import join_graphs
+from graphcore.wording import counted
 
 _TRACE_ENDINGS = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz")
 _SQLITE_SIDE_FILES = ("-wal", "-shm")
@@ -96,5 +97,5 @@ def _folder_files(folder: Path, reading: Reading) -> list[tuple[TraceFile, Forma
     if not found:
         raise InputError(f"{folder}: holds no trace file. Name the folder that has the .json or .jsonl files.")
     if skipped:
-        reading.note(f"{folder}: skipped {len(skipped)} files that are not traces: {', '.join(skipped[:3])}.")
+        reading.note(f"{folder}: skipped {counted(len(skipped), 'file')} that held no trace: {', '.join(skipped[:3])}.")
     return found

@@ -10,6 +10,7 @@ from dagreplay.traces.trace import TraceKeywords, TraceLike, load
 from graphcore.errors import require_count
 from graphcore.shape import ideal_cache_reuse, shortest_duration_ns
 from graphcore.units import NS_PER_S
+from graphcore.wording import counted
 
 
 @attrs.frozen(repr=False)
@@ -42,8 +43,11 @@ class Overview(Displayable):
         estimated = " (estimated from the text)" if self.frozen_inputs.get("with_estimated_lengths") else ""
         rows = [
             ("format", ", ".join(self.formats)),
-            ("requests", f"{self.requests:,} in {self.plays:,} plays; at most {self.longest_play_requests:,} in one"),
-            ("sessions", f"{self.sessions:,}, of which {self.children:,} are children"),
+            (
+                "requests",
+                f"{self.requests:,} in {counted(self.plays, 'play')}; at most {self.longest_play_requests:,} in one",
+            ),
+            ("sessions", f"{self.sessions:,}, of them spawned as children: {self.children:,}"),
             ("edges", listed(self.edges) + (f"; {self.inferred_edges:,} inferred" if self.inferred_edges else "")),
             ("models", ", ".join(f"{model} ({count:,})" for model, count in self.models.items())),
             ("tokens", f"{self.input_tokens:,} in, {self.output_tokens:,} out{estimated}"),

@@ -13,6 +13,7 @@ from graphcore.bulk import collector_paused
 from graphcore.errors import InputError, UnreplayableBranchError
 from graphcore.graph import Graph
 from graphcore.transforms import Floors, TraceOptions, apply_options
+from graphcore.wording import counted
 
 PathLike: TypeAlias = str | os.PathLike[str]
 log = logging.getLogger("dagreplay")
@@ -67,10 +68,12 @@ class Trace:
 
     def warn_of_estimates(self) -> None:
         if estimated := sum(frozen.lengths_estimated for frozen in self.graph.frozen_inputs.values()):
-            log.warning(f"{estimated:,} requests have no recorded usage, so their lengths are estimated from the text.")
+            log.warning(
+                f"No usage was recorded for {counted(estimated, 'request')}, so lengths are estimated from the text."
+            )
 
     def __repr__(self) -> str:
-        return f"<Trace of {len(self.graph.requests):,} requests in {len(self.graph.plays):,} plays>"
+        return f"<Trace of {counted(len(self.graph.requests), 'request')} in {counted(len(self.graph.plays), 'play')}>"
 
 
 TraceLike: TypeAlias = Trace | PathLike | Sequence[PathLike]

@@ -17,6 +17,7 @@ from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
 from graphcore.graph import Graph
 from graphcore.prefix_tree import FILE_SCOPE
 from graphcore.units import NS_PER_MS
+from graphcore.wording import counted
 
 _encode = msgspec.json.Encoder().encode
 
@@ -30,7 +31,9 @@ def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **optio
     loaded.warn_of_estimates()
     graph, path = loaded.graph, Path(out)
     if lost := sum(bool(frozen.unreplayable) for frozen in graph.frozen_inputs.values()):
-        log.warning(f"{lost} unreplayable branches are written with a one-token prompt, to keep the graph whole.")
+        log.warning(
+            f"To keep the graph whole, a one-token prompt stands in for {counted(lost, 'unreplayable branch')}."
+        )
     digest = hashlib.sha256()
     for play in graph.plays:
         digest.update(_encode([play.id, [(r.id, r.input_length, r.output_length, r.edges) for r in play.requests]]))

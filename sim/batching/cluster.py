@@ -69,7 +69,7 @@ class Cluster:
         """Says why each part of the prompt is, or is not, a hit."""
         block_tokens, path, record = self._config.block_tokens, sequence.lease.path, sequence.release.record
         if self._fleet.prefilling:
-            self._fleet.refresh_growth(self._clock.now_ns)
+            self._fleet.refresh_growth(self._clock.now_ns, replica.number)
         seen = 0
         for segment, end in path:
             if segment.seen < end:

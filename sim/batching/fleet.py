@@ -20,10 +20,13 @@ class Fleet:
         replica.catch_up(now_ns)
         return replica.cache.lookup(path)[2]
 
-    def refresh_growth(self, now_ns: int) -> None:
-        """After this a copy's depths can only be too high, so they serve as bounds."""
+    def refresh_growth(self, now_ns: int, asker: int = 0) -> None:
+        """After this a copy's depths can only be too high, so they serve as bounds.
+
+        Replicas start their steps in order, so those before the one that asks have started this instant's.
+        """
         for replica in self.prefilling:
-            replica.catch_up(now_ns)
+            replica.catch_up(now_ns + (replica.number < asker))
 
     def deepest_elsewhere(self, number: int, path: Path, low: int, high: int, now_ns: int) -> int:
         """The furthest that another replica has a path, kept between `low` and `high`."""
@@ -36,7 +39,7 @@ class Fleet:
                 continue
             for other, copy in list(segment.copies.items()):
                 if other != number and copy.stored > best:
-                    self.replicas[other].catch_up(now_ns)
+                    self.replicas[other].catch_up(now_ns + (other < number))
                     if copy.stored >= end:
                         return end
                     if copy.stored > segment.start:

@@ -61,7 +61,7 @@ class Replica:
             self._clock.call_at(now_ns, STEP_START + self.number, self._start_stretch, now_ns)
         elif self._applied < self._steps and len(self.waiting) == 1 and not self._chunk_tokens:
             # A step that ends at this very instant is the last before the arrival.
-            steps = self._steps_done_by(now_ns - 1) + 1
+            steps = max(self._applied, self._steps_done_by(now_ns - 1) + 1)
             if steps < self._steps:
                 self._steps = steps
                 self._set_timer()

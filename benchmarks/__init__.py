@@ -1,0 +1,1 @@
+"""Benchmarks, and the servers and traces that they and the tests run on. See docs/performance.md."""

@@ -1,0 +1,1 @@
+"""Runnable examples of recording and frozen replay."""

@@ -1,0 +1,57 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import dagreplay
+from tests.support.traces import FIXTURE, read_lines, synthetic, write_lines
+
+HIDDEN = {"base_ms": 7, "token_ms": 0.02, "attention_ms": 1.2e-6, "context_ms": 3e-5}
+
+
+def agents(plays, seed):
+    return dagreplay.example_trace(plays, seed=seed).transform(floors="roots", max_idle_s=2)
+
+
+def hide_what_real_servers_hide():
+    hidden = ("usage_cached_tokens", "queued_ns", "requeued_ns", "preemptions", "device_hit_tokens")
+    write_lines(
+        "run/records.jsonl",
+        [{**record, **dict.fromkeys(hidden), "replica": 0} for record in read_lines("run/records.jsonl")],
+    )
+    manifest = json.loads(Path("run/run.json").read_text())
+    Path("run/run.json").write_text(json.dumps({**manifest, "server": {"description": "live", "endpoints": [{}]}}))
+
+
+@pytest.mark.parametrize(("base", "blind"), [({}, False), ({"max_sequences": 4}, False), ({"replicas": 2}, True)])
+def test_a_fit_predicts_another_trace_within_3_percent(base, blind):
+    dagreplay.simulate(agents(40, 1), "run", server={**base, "step": HIDDEN}, lanes=12)
+    if blind:
+        hide_what_real_servers_hide()
+    fit = dagreplay.calibrate("run", "fit.toml", server=base)
+    assert (fit.exit_code, fit.undetermined, len(fit.notes)) == (0, [], 2 * blind)
+    truth, predicted = (
+        dagreplay.simulate(agents(120, 2), server=server, lanes=6).metrics
+        for server in ({**base, "step": HIDDEN}, "fit.toml")
+    )
+    for metric in ("latency_ms", "ttft_ms"):
+        assert predicted[metric]["mean"] == pytest.approx(truth[metric]["mean"], rel=0.03)
+
+
+def test_coefficients_that_the_run_cannot_determine_are_named():
+    dagreplay.simulate(synthetic("chains --plays 8 --turns 5"), "run", server={"step": HIDDEN}, lanes=1)
+    assert {"base_ms", "decode_ms", "attention_ms", "context_ms"} <= set(
+        dagreplay.calibrate("run", server={}).undetermined
+    )
+
+
+def test_a_poor_fit_fails_and_writes_nothing(cli):
+    dagreplay.simulate(agents(12, 1), "run", server="random", settings={"ttft_spread": 3, "itl_spread": 3}, lanes=3)
+    result = cli("calibrate", "run", "--out", "fit.toml")
+    assert (result.code, "FAILED" in result.out, Path("fit.toml").exists()) == (1, True, False)
+
+
+def test_a_run_with_no_play_to_hold_out_is_refused(cli):
+    dagreplay.simulate(FIXTURE, "run", plays=1)
+    result = cli("calibrate", "run")
+    assert (result.code, "--repeat" in result.err) == (2, True)

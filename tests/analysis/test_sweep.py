@@ -1,0 +1,112 @@
+import os
+import signal
+from pathlib import Path
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dagreplay
+from dagreplay.planning.search import find_edge
+from tests.support.processes import line_count, started, wait_until
+from tests.support.traces import FIXTURE, synthetic
+
+ONE_AT_A_TIME = {"max_sequences": 1, "step": {"base_ms": 10}}
+
+
+@pytest.fixture
+def closed_loop():
+    """Each request takes 10 ms alone, so with N lanes on R replicas its TTFT is 10 N / R ms."""
+    return synthetic("chains --plays 40 --turns 10 --delay-ms 0 --output-tokens 1")
+
+
+def test_each_point_equals_a_simulation_of_it(cli):
+    result = cli(
+        "sweep", FIXTURE, "--out", "sweep", "--vary", "time_scale=0,0.5", "--vary", "step.base_ms=1,20", "--lanes", 1
+    )
+    table = pl.read_csv("sweep/sweep.csv")
+    assert (result.code, len(table), Path("sweep/report.html").exists()) == (0, 4, True)
+    for scale, base_ms, duration_s in table.select("time_scale", "step.base_ms", "duration_s").rows():
+        run = dagreplay.simulate(FIXTURE, time_scale=scale, settings={"step.base_ms": base_ms}, lanes=1)
+        assert duration_s == run.metrics["duration_s"]
+
+
+def test_a_search_finds_the_most_lanes_and_the_fewest_replicas(closed_loop):
+    lanes = dagreplay.sweep(closed_loop, find="lanes", ttft_ms=75, server=ONE_AT_A_TIME)
+    replicas = dagreplay.sweep(closed_loop, find="replicas", lanes=12, ttft_ms=35, server=ONE_AT_A_TIME)
+    assert ([answer.value for answer in lanes.answers], [answer.value for answer in replicas.answers]) == ([7], [4])
+    assert lanes.table.filter(pl.col("lanes").is_in([7, 8]))["goodput_per_s"].to_list() == pytest.approx(
+        [100, 0], abs=5
+    )
+
+
+@given(st.integers(1, 300), st.integers(1, 301))
+def test_the_search_always_tries_both_sides_of_the_edge(highest, edge):
+    search, tried = find_edge(highest), []
+    values = next(search)
+    with pytest.raises(StopIteration):
+        while True:
+            tried += values
+            values = search.send([value >= edge for value in values])
+    assert {value for value in (min(edge - 1, highest), edge) if 1 <= value <= highest} <= set(tried)
+    assert len(tried) == len(set(tried)) < 24
+
+
+def test_an_underloaded_point_is_never_the_answer(closed_loop):
+    result = dagreplay.sweep(closed_loop, vary={"lanes": [20, 21]}, ttft_ms=1e6, server=ONE_AT_A_TIME)
+    assert (result.table["underloaded"].to_list(), result.answers[0].value) == ([False, True], 20)
+    assert "--repeat 2" in repr(result)
+
+
+@pytest.mark.parametrize("ending", ["raise", "die"])
+def test_a_failed_point_loses_no_other(ending):
+    def fragile(request, replicas):
+        if len(replicas) == 2:
+            return os._exit(1) if ending == "die" else 1 / 0
+        return 0
+
+    result = dagreplay.sweep(FIXTURE, vary={"replicas": [1, 2, 3]}, settings={"router": fragile})
+    assert (result.table["status"].to_list(), result.exit_code) == (["ok", "failed", "ok"], 1)
+
+
+def test_an_interrupted_sweep_resumes_and_another_sweep_is_refused(cli):
+    arguments = [
+        "sweep",
+        synthetic("agents --plays 100"),
+        "--out",
+        "sweep",
+        "--jobs",
+        1,
+        "--vary",
+        "lanes=" + ",".join(map(str, range(1, 17))),
+    ]
+    with started(*arguments) as process:
+        wait_until(lambda: line_count("sweep/points.jsonl"))
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    done = Path("sweep/points.jsonl").read_bytes()
+    Path("sweep/points.jsonl").write_bytes(done + b'{"values":{"la')
+    assert not dagreplay.load_sweep("sweep").manifest.complete
+    assert "Resuming" in cli(*arguments).err
+    assert Path("sweep/points.jsonl").read_bytes().startswith(done)
+    assert (line_count("sweep/points.jsonl"), pl.read_csv("sweep/sweep.csv")["lanes"].to_list()) == (
+        16,
+        list(range(1, 17)),
+    )
+    assert cli(*arguments, "--set", "replicas=2").code == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "nothing to sweep"),
+        (["--vary", "lane=1"], "'lane'"),
+        (["--vary", "lanes=0"], "lanes"),
+        (["--find", "lanes"], "needs a target"),
+        (["--vary", "lanes=1", "--lanes", "2"], "two ways"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_any_work(cli, options, cause):
+    result = cli("sweep", FIXTURE, *options)
+    assert (result.code, cause in result.err, Path("runs").exists()) == (2, True, False)

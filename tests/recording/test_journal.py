@@ -1,0 +1,170 @@
+import json
+import multiprocessing
+import sqlite3
+import stat
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import dagreplay
+from dagreplay import Dependency, Journal
+from tests.support.processes import linux_only
+from tests.support.traces import MS, edges_of
+
+
+def chat(*texts, **fields):
+    return {"model": "m", "messages": [{"role": "user", "content": text} for text in texts], **fields}
+
+
+def bodies(path):
+    return {branch: json.loads(call.body()) for branch, call in dagreplay.load(path).graph.recorded.items()}
+
+
+def test_a_commit_is_a_copy_that_keeps_every_field_in_order():
+    inputs = chat("caf\u00e9 \u2028", tools=[{"z": 1, "a": 2}], temperature=0.5)
+    expected = json.dumps(inputs)
+    with Journal("j.db") as journal:
+        journal.commit("one", "agent", None, inputs)
+        journal.commit("plain", "agent", None, {"prompt": "x" * 3000})
+        inputs["messages"][0]["content"] = "changed"
+        assert json.dumps(bodies(journal)["one"]) == expected
+    assert bodies("j.db")["plain"] == {"prompt": "x" * 3000}
+    assert [(path.name, stat.S_IMODE(path.stat().st_mode)) for path in Path().iterdir()] == [("j.db", 0o600)]
+
+
+def test_times_and_dependencies_become_edges():
+    with Journal("j.db") as journal:
+        journal.commit(
+            "plan", "boss", None, chat("a"), started_s=100, ended_s=102, prompt_tokens=40, completion_tokens=3
+        )
+        journal.commit("early", "helper", "boss", chat("b"), started_s=101, ended_s=105)
+        journal.commit("sum", "boss", None, chat("a", "c"), started_s=106, ended_s=107, after=["early"])
+        journal.commit("last", "other", None, chat("d"), after=[Dependency("sum", "spawn", delay_ms=7)])
+        journal.reclaim("boss")
+    trace = dagreplay.load("j.db")
+    assert edges_of(trace) == {
+        "plan": [],
+        "early": [("plan", "spawn", "dispatch", 1000)],
+        "sum": [("early", "join", "completion", 1000), ("plan", "sequence", "completion", 4000)],
+        "last": [("sum", "spawn", "completion", 7)],
+    }
+    plan, early = trace.graph.requests[:2]
+    assert (plan.input_length, plan.recorded_ns, plan.frozen.lengths_estimated, early.frozen.parent_truncated) == (
+        40,
+        2000 * MS,
+        False,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("branch", "inputs", "cause"),
+    [
+        ("one", chat("b"), "already committed"),
+        ("two", chat(), "is empty"),
+        ("two", chat(object()), "not JSON"),
+        ("", chat("b"), "non-empty"),
+    ],
+)
+def test_a_bad_commit_is_refused_and_leaves_the_journal_as_it_was(branch, inputs, cause):
+    with Journal("j.db") as journal:
+        journal.commit("one", "agent", None, chat("a"))
+        with pytest.raises(dagreplay.InputError, match=cause):
+            journal.commit(branch, "agent", None, inputs)
+        journal.commit("three", "agent", None, chat("c"))
+    assert bodies("j.db") == {"one": chat("a"), "three": chat("c")}
+
+
+def test_a_long_conversation_grows_linearly():
+    texts = [f"{turn} " + "words " * 100 for turn in range(500)]
+    with Journal("j.db") as journal:
+        for turn in range(500):
+            journal.commit(str(turn), "agent", None, chat(*texts[: turn + 1]))
+    assert Path("j.db").stat().st_size < 2.5 * sum(map(len, texts))
+    assert json.loads(dagreplay.load("j.db").graph.recorded["499"].body()) == chat(*texts)
+
+
+@pytest.mark.parametrize(
+    "damage", ["one byte", "DELETE FROM blobs WHERE id = 3 + 1", "UPDATE log SET last_link = 2 WHERE branch = 'two'"]
+)
+def test_a_damaged_snapshot_is_found_when_read(damage):
+    with Journal("j.db") as journal:
+        journal.commit("one", "boss", None, chat("first"))
+        journal.commit("two", "helper", "boss", chat("first", "never tell"))
+    if damage == "one byte":
+        Path("j.db").write_bytes(Path("j.db").read_bytes().replace(b"never tell", b"never sell"))
+    else:
+        with closing(sqlite3.connect("j.db")) as database, database:
+            database.execute(damage)
+    with pytest.raises(dagreplay.UnreplayableBranchError) as caught:
+        dagreplay.load("j.db")
+    assert list(caught.value.branches) == ["two"]
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [("PRAGMA user_version = 2", "format version 2"), ("PRAGMA application_id = 0", "not a dagreplay journal")],
+)
+def test_another_version_or_another_database_is_left_alone(statement, cause):
+    Journal("j.db").close()
+    with closing(sqlite3.connect("j.db")) as database:
+        database.execute(statement)
+    for use in (Journal, dagreplay.load):
+        with pytest.raises(dagreplay.InputError, match=cause):
+            use("j.db")
+
+
+def commit_many(journal, agent):
+    for turn in range(40):
+        journal.commit(f"{agent}:{turn}", agent, None, chat("shared", f"{agent} {turn}"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_threads_and_processes_write_together(start_method):
+    with (
+        Journal("j.db") as journal,
+        ProcessPoolExecutor(2, multiprocessing.get_context(start_method)) as processes,
+        ThreadPoolExecutor(2) as threads,
+    ):
+        work = [
+            pool.submit(commit_many, journal, f"agent{n}")
+            for n, pool in enumerate([processes, processes, threads, threads])
+        ]
+        for item in work:
+            item.result()
+    assert bodies("j.db") == {
+        f"agent{n}:{turn}": chat("shared", f"agent{n} {turn}") for n in range(4) for turn in range(40)
+    }
+
+
+KILLED_WRITERS = """
+import itertools, os, random, signal, sys, time
+from dagreplay import Journal
+chance = random.Random(5)
+for life in range(100):
+    if not (pid := os.fork()):
+        journal = Journal("j.db")
+        for turn in itertools.count():
+            name = f"{life}:{turn}"
+            journal.commit(name, "agent", None, {"messages": [{"content": "shared"}, {"content": name * 500}]})
+            os.write(1, f"{name}\\n".encode())
+    time.sleep(chance.uniform(0, 0.02 if life % 10 else 0.15))
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+"""
+
+
+@linux_only
+def test_a_writer_killed_at_random_moments_loses_no_commit_that_returned():
+    returned = subprocess.run(
+        [sys.executable, "-c", KILLED_WRITERS], capture_output=True, text=True, check=True
+    ).stdout.split()
+    stored = bodies("j.db")
+    assert len(returned) > 100
+    assert set(returned) <= stored.keys()
+    assert all(body["messages"][1]["content"] == name * 500 for name, body in stored.items())

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dagreplay
+from tests.support.step_model import run_steps
+from tests.support.traces import MS, edge, records_of, row, synthetic, write_trace
+
+SIMPLE_STEP = {"prefill_ms": 20, "decode_ms": 10}
+
+
+def random_workload(chance):
+    trace_block, rows, histories = chance.choice([2, 4, 6]), [], [[]]
+    for number in range(chance.randint(2, 25)):
+        base = chance.choice(histories)
+        ids = [
+            *base[: chance.randint(len(base) // 2, len(base))],
+            *(chance.randint(0, 2) for _ in range(chance.randint(0, 5))),
+        ] or [0]
+        histories.append(ids)
+        tokens = len(ids) * trace_block - chance.choice([0, chance.randrange(trace_block)])
+        name = f"r{number:02}"
+        rows.append(
+            row(
+                name,
+                play=name,
+                floor=chance.randint(0, 150) * bool(number),
+                ids=ids,
+                tokens=tokens,
+                output=chance.choice([0, 1, 3, 20, 45]),
+            )
+        )
+    block = chance.choice([2, 3, 4, 8])
+    largest = max(-(-(item["input_length"] + item["output_length"]) // block) for item in rows)
+    step = {"base_ms": 1, "prefill_ms": 2, "decode_ms": 1}
+    if chance.random() < 0.7:  # Otherwise steps end on whole milliseconds, so ties with arrivals are common.
+        step |= {"token_ms": 0.0313, "attention_ms": 8.063e-4, "context_ms": 4.4687e-3}
+    config = {
+        "replicas": chance.randint(1, 3),
+        "router": chance.choice(["round-robin", "least-loaded", "session", "prefix"]),
+        "prefix_load_weight": 0.25,
+        "block_tokens": block,
+        "kv_blocks": largest + chance.choice([0, 3, 15, 500]),
+        "host_blocks": chance.choice([0, 0, 6, 100]),
+        "host_gb_per_s": 2,
+        "kv_bytes_per_token": 100_001,
+        "max_batched_tokens": chance.choice([2, 5, 16, 1000]),
+        "max_sequences": chance.choice([2, 5, 100]),
+        "step": step,
+    }
+    return rows, trace_block, config
+
+
+@settings(max_examples=400)
+@given(st.randoms(use_true_random=True))
+def test_the_fast_model_equals_the_step_by_step_model(chance):
+    rows, trace_block, config = random_workload(chance)
+    run = dagreplay.simulate(write_trace(*rows, block_size=trace_block), "run", server=config, overwrite=True)
+    arrivals = sorted(
+        ((run.manifest.origin_perf_ns + item["not_before_ms"] * MS, item) for item in rows), key=lambda pair: pair[0]
+    )
+    records = records_of("run")
+    for request_id, expected in run_steps(arrivals, trace_block, config).items():
+        assert {field: records[request_id][field] for field in expected} == expected, (request_id, config)
+
+
+@pytest.mark.parametrize(
+    "case", ["one-replica", "lanes-four-replicas", "chunked-prefill", "few-sequences", "eviction", "preemption"]
+)
+def test_results_equal_an_independent_simulators(public_data, case):
+    expected = json.loads((public_data / f"batching/{case}.json").read_text())
+    run = dagreplay.simulate(
+        synthetic(expected["make_trace"]),
+        "run",
+        server={**expected["server"], "step": SIMPLE_STEP},
+        lanes=expected["lanes"],
+    )
+    origin_ns = run.manifest.origin_perf_ns
+    assert expected["requests"] == {
+        request_id: [
+            *((r[f"{event}_perf_ns"] - origin_ns) / MS for event in ("start", "first_token", "end")),
+            r["usage_cached_tokens"],
+        ]
+        for request_id, r in records_of("run").items()
+    }
+
+
+def test_a_cache_aware_router_keeps_the_reuse_that_round_robin_loses():
+    trace = dagreplay.example_trace(16)
+
+    def stickiest(request, replicas):
+        return max(replicas, key=lambda replica: (replica.cached_tokens, -replica.load))
+
+    def reuse(router):
+        settings = {"replicas": 8, "router": router}
+        return dagreplay.simulate(trace, "run", settings=settings, lanes=8, overwrite=True).metrics["cache_reuse"]
+
+    assert min(reuse("session"), reuse("prefix"), reuse(stickiest)) > reuse("round-robin") + 0.15
+
+
+def test_a_router_that_picks_no_replica_is_refused():
+    with pytest.raises(dagreplay.InputError, match="chose 7 for request"):
+        dagreplay.simulate(dagreplay.example_trace(1), "run", settings={"router": lambda request, replicas: 7})
+
+
+def test_evicted_blocks_come_back_from_the_host_at_its_bandwidth():
+    rows = (
+        row("a", ids=[1, 2, 3], tokens=9),
+        row("b", edge("a"), ids=[4, 5, 6], tokens=11),
+        row("c", edge("b"), ids=[1, 2, 3], tokens=9),
+    )
+    server = {"block_tokens": 4, "kv_blocks": 3, "host_gb_per_s": 1, "kv_bytes_per_token": 10**6, "step": SIMPLE_STEP}
+    without, with_host = (
+        dagreplay.simulate(write_trace(*rows), str(size), server={**server, "host_blocks": size}).records.row(
+            2, named=True
+        )
+        for size in (0, 9)
+    )
+    assert (without["evicted_tokens"], without["host_hit_tokens"], without["ttft_ms"]) == (8, 0, 20)
+    assert (with_host["evicted_tokens"], with_host["host_hit_tokens"], with_host["ttft_ms"]) == (0, 8, 28)
+
+
+def test_a_request_that_cannot_fit_is_announced_and_fails(cli):
+    result = cli(
+        "simulate",
+        write_trace(row("big", ids=range(50)), row("small", play="q")),
+        "--out",
+        "run",
+        "--set",
+        "context_tokens=100",
+    )
+    assert (result.code, "--max-context 100" in result.err, "--token-scale" in result.err) == (1, True, True)
+    assert {name: record["status"] for name, record in records_of("run").items()} == {"big": "error", "small": "ok"}
+
+
+def test_replica_samples_show_running_waiting_and_cache_use():
+    rows = [row(name, play=name, ids=[number], output=30) for number, name in enumerate("abc")]
+    run = dagreplay.simulate(
+        write_trace(*rows), "run", server={"max_sequences": 2, "block_tokens": 4, "step": SIMPLE_STEP}
+    )
+    assert run.replicas.select("running", "waiting", "held_blocks").row(0) == (2, 1, 2)
+    assert run.replicas["cached_blocks"][-1] == 16

@@ -1,0 +1,89 @@
+import pytest
+
+import dagreplay
+from tests.support.traces import MS, edges_of, shared_blocks, write_lines
+from tests.traces.samples import SAMPLES, dynamo_event
+
+
+def load(lines, **options):
+    return dagreplay.load(write_lines("trace", lines), **options)
+
+
+def floors_ms(trace):
+    return [request.not_before_ns / MS for request in trace.graph.requests]
+
+
+def test_mooncake_turns_wait_for_the_previous_one_and_plays_keep_file_order():
+    trace = load(SAMPLES["mooncake"])
+    assert [play.id for play in trace.graph.plays] == ["s", "row:1"]
+    assert edges_of(trace)["row:2"] == [("row:0", "sequence", "completion", 40)]
+    assert floors_ms(trace) == [1000, 1200, 900]
+
+
+def test_block_size_is_an_option_for_headerless_files():
+    assert (
+        load([{"input_length": 128, "output_length": 1, "hash_ids": [1, 2]}], block_size=64).graph.prompts.block_tokens
+        == 64
+    )
+
+
+def test_v1_adds_its_two_delays_and_each_component_is_a_play():
+    trace = load(SAMPLES["v1"])
+    assert [[request.id for request in play.requests] for play in trace.graph.plays] == [["lone"], ["a", "b", "c"]]
+    assert edges_of(trace)["b"] == [("a", "sequence", "completion", 25)]
+    assert [item[1] for item in edges_of(trace)["c"]] == ["join", "join"]
+    assert (floors_ms(trace), shared_blocks(trace, "c", "lone")) == ([50, 100, 0, 0], 0)
+
+
+def test_applied_compute_prompts_grow_by_reply_and_tool_output():
+    trace = load(SAMPLES["applied compute"] * 2)
+    assert [(r.input_length, r.output_length) for r in trace.graph.plays[0].requests] == [(100, 20), (150, 7)]
+    assert edges_of(trace)["play:0:1"] == [("play:0:0", "sequence", "completion", 500)]
+    assert (shared_blocks(trace, "play:0:0", "play:0:1"), shared_blocks(trace, "play:0:0", "play:1:0")) == (1, 0)
+
+
+def test_dynamo_files_merge_share_their_ids_and_link_children_by_time():
+    trace = dagreplay.load([write_lines("one", SAMPLES["dynamo"][1:]), write_lines("two", SAMPLES["dynamo"][:1])])
+    assert edges_of(trace) == {
+        "p1": [],
+        "c1": [("p1", "spawn", "dispatch", 150)],
+        "p2": [("c1", "join", "completion", 50), ("p1", "sequence", "completion", 300)],
+    }
+    assert shared_blocks(trace, "p1", "c1") == 1
+
+
+def test_dynamo_overlaps_and_absent_parents_are_accepted_and_reported():
+    trace = load(
+        [dynamo_event("a", 0, 100, "s"), dynamo_event("b", 50, 100, "s"), dynamo_event("c", 70, 1, "t", "gone")]
+    )
+    assert edges_of(trace) == {"a": [], "b": [("a", "sequence", "completion", 0)], "c": []}
+    assert ("overlap" in trace.notes[0], "absent" in trace.notes[1], floors_ms(trace)) == (True, True, [0, 0, 70])
+
+
+def test_a_claude_tool_event_overrides_what_the_times_suggest():
+    claude = {"source_request_id": "p1", "execution_mode": "background", "child_session_id": "c"}
+    tool = {**dynamo_event("x", 0, 0, "p"), "event_type": "tool_end", "request": None, "tool": {"claude": claude}}
+    edges = edges_of(load([*SAMPLES["dynamo"], dynamo_event("p1b", 1120, 5, "p"), tool]))
+    assert (edges["c1"], len(edges["p2"])) == ([("p1", "spawn", "dispatch", 150)], 1)
+
+
+def test_dynamo_requests_without_context_are_independent_but_a_mixture_is_refused():
+    plain = [dynamo_event("a", 1_779_163_048_815, 1), dynamo_event("b", 1_779_163_048_816, 1)]
+    assert floors_ms(load(plain)) == [0, 1]
+    with pytest.raises(dagreplay.InputError, match="some requests have agent_context"):
+        load([*plain, dynamo_event("c", 0, 1, "s")])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("dynamo", (17, 2, 3)),
+        ("applied-compute", (39, 4, 0)),
+        ("mooncake", (12_031, 12_031, 0)),
+        ("weka/traces", (817, 12, 22)),
+    ],
+)
+def test_public_traces_simulate_and_verify_on_the_default_preset(public_data, name, shape):
+    run = dagreplay.simulate(public_data / name, "run")
+    assert (run.counts["ok"], len(run.graph.plays), run.counts["children_completed"]) == shape
+    assert dagreplay.verify(run)
