@@ -46,3 +46,19 @@ class PlayQueue:
 
     def close(self) -> list[int]:
         return list(self._waiting)
+
+
+class FixedPlays:
+    """A share of the opening plays, with no queue behind it."""
+
+    def __init__(self, admissions: Sequence[Admission]) -> None:
+        self._admissions = admissions
+
+    def opening(self) -> Sequence[Admission]:
+        return self._admissions
+
+    def refill(self, lane: int | None, end_ns: int, last_request_id: str) -> None:
+        return None
+
+    def close(self) -> list[int]:
+        return []

@@ -14,4 +14,6 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.freeze()  # With the next line, this ages all that was made without the scan that would come next.
+            gc.unfreeze()
             gc.enable()

@@ -12,6 +12,7 @@ closes when all of its requests are over, so memory follows the plays in progres
 Notices may come late, twice or out of order. Deadlines use only the times inside them.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
 
@@ -40,6 +41,8 @@ class Release(Struct, frozen=True, gc=False):
 
 class _OpenPlay(Struct, gc=False):
     play: Play
+    number: int
+    slots: "dict[str, _Slot]"
     lead: Request
     lane: int | None
     unfinished: int
@@ -64,13 +67,13 @@ class Engine:
     def __init__(self, graph: Graph, plays: PlaySource, sink: RecordSink, on_error: OnError = "stop-play") -> None:
         self._rejected_notices = 0
         self._cut_off: CutOff | None = None
-        self._in_flight = 0
         self._graph = graph
         self._plays = plays
         self._sink = sink
         self._on_error = on_error
-        self._slots: dict[str, _Slot] = {}
-        self._closed = bytearray(len(graph.requests))
+        self._open_plays: dict[int, _OpenPlay] = {}
+        self._closed = bytearray(len(graph.plays))
+        self._in_flight: dict[str, _Slot] = {}
         self.unclosed_plays = 0
         # The index breaks ties, which gives play order and then row order.
         self._schedule: list[tuple[int, int, Gate, str | None, _Slot | Admission]] = []
@@ -95,7 +98,7 @@ class Engine:
                 return head[0]
             heappop(schedule)
         if self.unclosed_plays and not self._in_flight:
-            stuck = next(slot.request.id for slot in self._slots.values() if not slot.over)
+            stuck = next(slot.request.id for slot in self._unfinished())
             raise StalledError(f"Request {stuck!r} can never start: nothing is in flight and nothing is due.")
         return None
 
@@ -111,7 +114,7 @@ class Engine:
             record = slot.record = new_record(request, slot.owner.play.id, slot.owner.lane)
             record.due_perf_ns, record.gate, record.gated_by = due_ns, gate, gated_by
             slot.released = True
-            self._in_flight += 1
+            self._in_flight[request.id] = slot
             if request.frozen is None or request.frozen.unreplayable is None:
                 return Release(index, request, record)
             record.status, record.error, record.end_perf_ns = "unreplayable", request.frozen.unreplayable, due_ns
@@ -120,8 +123,8 @@ class Engine:
 
     def may_send(self, request_id: str) -> bool:
         """Whether a released request is still wanted. If not, it is over and the driver forgets it."""
-        slot = self._slots.get(request_id)
-        if slot is None or slot.over:
+        slot = self._in_flight.get(request_id)
+        if slot is None:
             return False
         if slot.owner.stopped_because is None:
             return True
@@ -131,21 +134,24 @@ class Engine:
 
     def dependants(self, request_id: str) -> list[int]:
         """The indexes of the requests that a released request is next to hold up."""
-        slot = self._slots[request_id]
+        slot = self._in_flight[request_id]
         on_dispatch = slot.after_dispatch or []
         if slot.request is slot.owner.lead:  # All wait for the lead, but for most it is only their floor.
             on_dispatch = [other for other in on_dispatch if all(e.parent == request_id for e in other.request.edges)]
         return [other.index for other in (*on_dispatch, *(slot.after_completion or ()))]
 
     def dispatched(self, request_id: str, at_ns: int) -> None:
-        slot = self._noticed(request_id)
-        if slot is not None and not slot.over and slot.dispatch_ns == _UNHEARD:
+        slot = self._in_flight.get(request_id)
+        if slot is None:
+            self._hear_stray(request_id)
+        elif slot.dispatch_ns == _UNHEARD:
             self._hear_dispatch(slot, at_ns)
 
     def ended(self, record: Record, now_ns: int) -> None:
         """Notice of a completion or a failure. The record carries both of the request's times."""
-        slot = self._noticed(record.request_id)
-        if slot is None or slot.over:
+        slot = self._in_flight.get(record.request_id)
+        if slot is None:
+            self._hear_stray(record.request_id)
             return
         start_ns, end_ns = slot.dispatch_ns or record.start_perf_ns, record.end_perf_ns
         if end_ns is None or (start_ns is None and record.status == "ok"):
@@ -172,46 +178,47 @@ class Engine:
     def cut_off(self, now_ns: int, reason: str) -> None:
         """Cancel all that is left. The driver then drops what it has in flight."""
         self._cut_off = self._cut_off or CutOff(reason, now_ns)
-        for slot in self._slots.values():
-            self._closed[slot.index] = True
+        for slot in self._unfinished():
             record = slot.record
             if record is not None and record.end_perf_ns is not None:
                 self._finish(slot, record)  # It ended in time; only the notice is late.
-            elif not slot.over:
-                if record is not None and (start_ns := slot.dispatch_ns or record.start_perf_ns):
-                    record.start_perf_ns, record.end_perf_ns = start_ns, max(now_ns, start_ns)
-                self._give_up(slot, "cancelled", reason)
+                continue
+            if record is not None and (start_ns := slot.dispatch_ns or record.start_perf_ns):
+                record.start_perf_ns, record.end_perf_ns = start_ns, max(now_ns, start_ns)
+            self._give_up(slot, "cancelled", reason)
+        for owner in list(self._open_plays.values()):
+            self._close(owner)
         unopened = [entry.play_number for *_, entry in self._schedule if isinstance(entry, Admission)]
         for number in sorted([*unopened, *self._plays.close()]):
             for index, record in unsent_records(self._graph, number, "cancelled", reason):
                 self._sink(index, record)
-        self._slots.clear()
         self._schedule.clear()
         self.unclosed_plays = 0
 
-    def _noticed(self, request_id: str) -> _Slot | None:
-        slot = self._slots.get(request_id)
-        if slot is not None and slot.released:
-            return slot
+    def _unfinished(self) -> Iterator[_Slot]:
+        return (slot for owner in self._open_plays.values() for slot in owner.slots.values() if not slot.over)
+
+    def _hear_stray(self, request_id: str) -> None:
+        """Notice for a request that is not in flight: a harmless repeat, a rejected notice, or an error."""
         index = self._graph.index_of.get(request_id)
         if index is None:
             raise NoticeError(f"Notice for {request_id!r}, which is not a request of this run.")
-        if not self._closed[index]:
+        number = bisect_right(self._graph.first_index, index) - 1
+        if self._closed[number]:
+            self._rejected_notices += 1
+        elif number not in self._open_plays or not self._open_plays[number].slots[request_id].released:
             raise NoticeError(f"Notice for request {request_id!r}, which was never released.")
-        self._rejected_notices += 1
-        return None
 
     def _open(self, admission: Admission) -> _Slot:
-        play = self._graph.plays[admission.play_number]
-        owner = _OpenPlay(play, play.lead, admission.lane, len(play.requests))
+        number = admission.play_number
+        play = self._graph.plays[number]
+        owner = self._open_plays[number] = _OpenPlay(play, number, {}, play.lead, admission.lane, len(play.requests))
         # Each request waits for its edges and, because of its floor, for the lead's dispatch.
         members = [
             _Slot(_UNHEARD, _UNHEARD, index, request, owner, len(request.edges) + 1)
-            for index, request in enumerate(play.requests, self._graph.first_index[admission.play_number])
+            for index, request in enumerate(play.requests, self._graph.first_index[number])
         ]
-        slots = self._slots
-        for slot in members:
-            slots[slot.request.id] = slot
+        slots = owner.slots = {slot.request.id: slot for slot in members}
         lead = members.pop(play.lead_row)
         lead.after_dispatch = members.copy()
         for slot in members:
@@ -233,15 +240,15 @@ class Engine:
         for slot in dependants:
             slot.unheard_anchors -= 1
             if not slot.unheard_anchors and not slot.over:
-                due_ns, gate, gated_by = deadline(slot.request, slot.owner.lead, self._slots)
+                due_ns, gate, gated_by = deadline(slot.request, slot.owner.lead, slot.owner.slots)
                 heappush(self._schedule, (due_ns, slot.index, gate, gated_by, slot))
 
     def _stop(self, owner: _OpenPlay, reason: str) -> None:
         if owner.stopped_because is not None:
             return
         owner.stopped_because = reason
-        for request in owner.play.requests:
-            if not (slot := self._slots[request.id]).released:
+        for slot in owner.slots.values():
+            if not slot.released:
                 self._give_up(slot, "skipped", reason)
 
     def _give_up(self, slot: _Slot, status: Status, reason: str) -> None:
@@ -252,19 +259,25 @@ class Engine:
     def _finish(self, slot: _Slot, record: Record) -> None:
         slot.over, slot.record = True, None
         slot.owner.unfinished -= 1
-        self._in_flight -= slot.released
+        if slot.released:
+            del self._in_flight[slot.request.id]
         self._sink(slot.index, record)
 
     def _close_if_drained(self, owner: _OpenPlay) -> None:
         if owner.unfinished:
             return
-        for request in owner.play.requests:
-            slot = self._slots.pop(request.id)
-            slot.after_dispatch = slot.after_completion = None  # Freeing a long chain would recurse.
-            self._closed[slot.index] = True
+        self._close(owner)
         self.unclosed_plays -= 1
         if admission := self._plays.refill(owner.lane, owner.latest_end_ns, owner.latest_request_id):
             self.admit(admission)
+
+    def _close(self, owner: _OpenPlay) -> None:
+        """Also cuts the references between slots, which the collector does not see."""
+        for slot in owner.slots.values():
+            slot.after_dispatch = slot.after_completion = None
+        owner.slots = {}
+        del self._open_plays[owner.number]
+        self._closed[owner.number] = True
 
 
 def unsent_records(graph: Graph, play_number: int, status: Status, reason: str) -> Iterator[tuple[int, Record]]:

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 
 from graphcore.errors import FAULTS_SHOWN, InputError
-from graphcore.graph import Graph, RecordedCall, Request, make_play
+from graphcore.graph import Edge, Graph, RecordedCall, Request, make_play
 from graphcore.prefix_tree import PrefixTree, join_trees
 from graphcore.tree_builder import resample
 
@@ -39,7 +39,7 @@ def _faults(plays: Sequence[PlayRows], place_of: Callable[[int], str]) -> Iterat
     play_of: dict[str, str] = {}
     first_index = 0
     for play_id, requests in plays:
-        if not _only_follows_earlier_rows(requests):
+        if len(in_dependency_order(requests)) < len(requests):
             play_of = play_of or {request.id: owner for owner, members in plays for request in members}
             for row, fault in list(_edge_faults(play_id, requests, play_of)) or _cycle_faults(requests):
                 yield f"{place_of(first_index + row)}: {fault}"
@@ -56,15 +56,24 @@ def _duplicate_faults(ids: list[str], place_of: Callable[[int], str]) -> Iterato
             )
 
 
-def _only_follows_earlier_rows(requests: Sequence[Request]) -> bool:
-    """The usual case, which proves every edge good in one pass."""
-    earlier: set[str] = set()
-    for request in requests:
-        for edge in request.edges:
-            if edge.parent not in earlier or (edge.trigger == "dispatch" and edge.relation != "spawn"):
-                return False
-        earlier.add(request.id)
-    return True
+def in_dependency_order(requests: Sequence[Request]) -> list[Request]:
+    """A play's requests, each after all that it waits for. Those behind a cycle or a bad edge are left out."""
+    placed: dict[str, Request] = {}
+    blocked: dict[str, list[tuple[Request, Iterator[Edge]]]] = {}
+    for first in requests:
+        ready = [(first, iter(first.edges))]
+        for request, edges in ready:
+            for edge in edges:
+                if edge.trigger == "dispatch" and edge.relation != "spawn":
+                    break
+                if edge.parent not in placed:
+                    blocked.setdefault(edge.parent, []).append((request, edges))
+                    break
+            else:
+                placed[request.id] = request
+                if blocked:
+                    ready += blocked.pop(request.id, ())
+    return list(placed.values())
 
 
 def _edge_faults(play_id: str, requests: Sequence[Request], play_of: Mapping[str, str]) -> Iterator[tuple[int, str]]:
@@ -84,7 +93,7 @@ def _edge_faults(play_id: str, requests: Sequence[Request], play_of: Mapping[str
 
 def _cycle_faults(requests: Sequence[Request]) -> list[tuple[int, str]]:
     try:
-        in_dependency_order(requests)
+        TopologicalSorter({request.id: [edge.parent for edge in request.edges] for request in requests}).prepare()
     except CycleError as error:
         path = error.args[1]
         row = next(row for row, request in enumerate(requests) if request.id == path[0])
@@ -92,15 +101,6 @@ def _cycle_faults(requests: Sequence[Request]) -> list[tuple[int, str]]:
             path = [*path[: _CYCLE_STEPS_SHOWN - 2], f"({len(path) - _CYCLE_STEPS_SHOWN + 1} more)", path[-1]]
         return [(row, f"dependency cycle: {' -> '.join(path)}. Remove one of these dependencies.")]
     return []
-
-
-def in_dependency_order(requests: Sequence[Request]) -> Sequence[Request]:
-    """A play's requests, each after all that it waits for."""
-    if _only_follows_earlier_rows(requests):
-        return requests
-    by_id = {request.id: request for request in requests}
-    parents = {request.id: [edge.parent for edge in request.edges] for request in requests}
-    return [by_id[request_id] for request_id in TopologicalSorter(parents).static_order()]
 
 
 def join_graphs(named: Sequence[tuple[str, Graph]]) -> Graph:

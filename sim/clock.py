@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import simpy
-from simpy.events import EventPriority
 
 MAX_REPLICAS = 10_000
 
@@ -21,19 +20,11 @@ SAMPLE = STEP_START + MAX_REPLICAS
 
 
 class _Call(simpy.Event):
+    """An event that is born triggered. SimPy's own constructors are skipped, as its Timeout does."""
+
+    __slots__ = ("callbacks",)
     _ok = True
-
-    def __init__(self, action: Callable[[Any], None], argument: object) -> None:
-        self.callbacks = _RUN_CALL
-        self.action = action
-        self.argument = argument
-
-
-def _run_call(call: Any) -> None:
-    call.action(call.argument)
-
-
-_RUN_CALL: list[Callable[[Any], None]] = [_run_call]
+    __init__ = object.__init__
 
 
 class Clock(simpy.Environment):
@@ -43,6 +34,13 @@ class Clock(simpy.Environment):
     def now_ns(self) -> int:
         return self._now
 
-    def call_at(self, at_ns: int, phase: int, action: Callable[[Any], None], argument: object = None) -> None:
-        priority: EventPriority = phase  # type: ignore[assignment]
-        self.schedule(_Call(action, argument), priority, at_ns - self._now)
+    def call_at(self, at_ns: int, phase: int, action: Callable[[Any], None], argument: object = None) -> simpy.Event:
+        """Without an `argument`, the action gets the event."""
+        call: simpy.Event = _Call()
+        call.callbacks = [action if argument is None else lambda _: action(argument)]
+        self.schedule(call, phase, at_ns - self._now)  # type: ignore[arg-type]
+        return call
+
+
+def cancel(call: simpy.Event) -> None:
+    call.callbacks = []

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import attrs
 
-from graphcore.admission import PlayQueue
+from graphcore.admission import FixedPlays, PlayQueue, PlaySource
 from graphcore.bulk import collector_paused
 from graphcore.engine import Engine, RecordSink, Release
 from graphcore.graph import Graph
@@ -17,6 +17,7 @@ from sim.server import ReplicaSample
 
 ORIGIN_NS = NS_PER_S
 _EVENTS_BETWEEN_POLLS = 4096
+_COHORT_PLAYS = 128
 _MOST_SAMPLES = 512
 _FIRST_SAMPLE_GAP_NS = 10 * NS_PER_MS
 
@@ -35,14 +36,30 @@ def simulate_graph(
     poll: Callable[[], str | None] = lambda: None,
 ) -> Simulated:
     """Runs to the end. `poll` is called now and then, and cuts the run off by returning a reason."""
+    queue = PlayQueue(graph.plays, ORIGIN_NS, options.lanes)
     with collector_paused():
-        return _Driver(graph, scenario, options, sink).run(poll)
+        if options.lanes or options.on_error == "abort" or not scenario.is_stateless:
+            return _Driver(graph, queue, scenario, options, sink).run(poll)
+        # No play can affect another, so a few at a time give the same records and stay in the CPU's cache.
+        opening = queue.opening()
+        cohorts = (FixedPlays(opening[at : at + _COHORT_PLAYS]) for at in range(0, len(opening), _COHORT_PLAYS))
+        endings = [_Driver(graph, cohort, scenario, options, sink).run(poll).ending for cohort in cohorts]
+    cut_offs = [ending.cut_off for ending in endings if ending.cut_off]
+    return Simulated(
+        Ending(
+            max(cut_offs, key=lambda cut_off: (cut_off.reason != DURATION_REACHED, cut_off.at_perf_ns), default=None),
+            sum(ending.rejected_notices for ending in endings),
+        ),
+        [],
+    )
 
 
 class _Driver:
-    def __init__(self, graph: Graph, scenario: Scenario, options: ReplayOptions, sink: RecordSink) -> None:
+    def __init__(
+        self, graph: Graph, plays: PlaySource, scenario: Scenario, options: ReplayOptions, sink: RecordSink
+    ) -> None:
         self._clock = Clock(ORIGIN_NS)
-        self._engine = Engine(graph, PlayQueue(graph.plays, ORIGIN_NS, options.lanes), sink, options.on_error)
+        self._engine = Engine(graph, plays, sink, options.on_error)
         self._prepare_ns = ms_to_ns(scenario.config.client.prepare_ms)
         self._notice_ns = ms_to_ns(scenario.config.client.notice_ms)
         finish = self._tell_end_later if self._notice_ns else self._tell_end
@@ -57,13 +74,12 @@ class _Driver:
     def run(self, poll: Callable[[], str | None]) -> Simulated:
         engine, step = self._engine, self._clock.step
         while engine.unclosed_plays:
+            if reason := poll():
+                self._cut_off(reason)
             for _ in range(_EVENTS_BETWEEN_POLLS):
-                step()
                 if not engine.unclosed_plays:
                     break
-            else:
-                if reason := poll():
-                    self._cut_off(reason)
+                step()
         return Simulated(engine.ending(), [ReplicaSample(*row) for rows in self._samples for row in rows])
 
     def _arm(self) -> None:

@@ -19,6 +19,11 @@ class Scenario:
     router: CustomRouter | None = None
     latency: LatencyModel | None = None
 
+    @property
+    def is_stateless(self) -> bool:
+        """Whether a request's times depend on nothing but that request."""
+        return not (self.latency or isinstance(self.config, Batching))
+
     def start(self, prompts: Prompts, clock: Clock, finish: Finish) -> Server:
         match self.config:
             case _ if self.latency:

@@ -64,7 +64,9 @@ class Tally:
         if len(released) < len(records):  # Most of a cut-off run, and nothing but nulls.
             rows = rows[[r.due_perf_ns is not None or r.end_perf_ns is not None for r in records]]
         for name, column in self.columns.items():
-            column[rows] = list(map(attrgetter(name), released))
+            values = list(map(attrgetter(name), released))
+            if values and (values[0] is not None or values.count(None) < len(values)):  # None converts slowly.
+                column[rows] = values
         for record in released:
             if record.start_perf_ns is not None and record.start_perf_ns < (record.due_perf_ns or 0):
                 self.early_starts += 1

@@ -56,7 +56,8 @@ class Cluster:
         path = []
         reached = 0
         for number, _, end in self._prompts.path(index):
-            end = min(end * theirs, prompt_tokens) // ours
+            end *= theirs
+            end = (end if end < prompt_tokens else prompt_tokens) // ours
             if end > reached:
                 segment = self._segments.get(number)
                 if segment is None:

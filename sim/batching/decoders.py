@@ -9,14 +9,18 @@ from heapq import heapify, heappop, heappush
 
 from sim.batching.sequence import Sequence
 
+NEVER = 2**62
+
 
 class Decoders:
     def __init__(self, block_tokens: int) -> None:
         self.count = 0
         self.step = 0
         """How many steps have been applied."""
-        self._block_tokens = block_tokens
+        self.finish_step = NEVER
+        """The step count at which the next one is done."""
         self._offset_sum = 0
+        self._block_tokens = block_tokens
         self._phases: list[int] = []  # Each takes a block in the steps equal to its phase, modulo the block size.
         self._by_last_step: list[tuple[int, int, Sequence]] = []
         self._by_admission: dict[Sequence, None] = {}
@@ -30,11 +34,10 @@ class Decoders:
         insort(self._phases, -offset % self._block_tokens)
         self._by_admission[sequence] = None
         heappush(self._by_last_step, (sequence.final_length - 1 - offset, self._admissions, sequence))
+        self.finish_step = self._by_last_step[0][0]
 
-    def pop_finished(self) -> Sequence | None:
-        if self.count and self._by_last_step[0][0] == self.step:
-            return self._remove(heappop(self._by_last_step)[2])
-        return None
+    def pop_finished(self) -> Sequence:
+        return self._remove(heappop(self._by_last_step)[2])
 
     def pop_newest(self) -> Sequence:
         sequence = next(reversed(self._by_admission))
@@ -49,6 +52,7 @@ class Decoders:
         self._offset_sum -= offset
         del self._phases[bisect_left(self._phases, -offset % self._block_tokens)]
         del self._by_admission[sequence]
+        self.finish_step = self._by_last_step[0][0] if self.count else NEVER
         sequence.step_offset, sequence.computed = None, offset + self.step
         sequence.length = sequence.computed + 1
         return sequence
@@ -59,13 +63,11 @@ class Decoders:
     def total_length(self) -> int:
         return self._offset_sum + self.count * (self.step + 1)
 
-    def steps_to_first_finish(self) -> int:
-        return self._by_last_step[0][0] - self.step
-
     def blocks_for(self, steps: int) -> int:
         """The new blocks that the next steps need."""
-        rounds, phase = divmod(self.step, self._block_tokens)
-        end_rounds, end_phase = divmod(self.step + steps, self._block_tokens)
-        return (
-            (end_rounds - rounds) * self.count + bisect_left(self._phases, end_phase) - bisect_left(self._phases, phase)
-        )
+        phases, size = self._phases, self._block_tokens
+        start = self.step % size
+        end = start + steps
+        if end <= size:
+            return bisect_left(phases, end) - bisect_left(phases, start)
+        return end // size * self.count + bisect_left(phases, end % size) - bisect_left(phases, start)

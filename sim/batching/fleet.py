@@ -32,12 +32,13 @@ class Fleet:
         """The furthest that another replica has a path, kept between `low` and `high`."""
         best = low
         for segment, end in reversed(path):
-            end = min(end, high)
+            if end > high:
+                end = high
             if end <= best:
                 break
             if segment.start >= end:
                 continue
-            for other, copy in list(segment.copies.items()):
+            for other, copy in tuple(segment.copies.items()):
                 if other != number and copy.stored > best:
                     self.replicas[other].catch_up(now_ns + (other < number))
                     if copy.stored >= end:

@@ -13,11 +13,13 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 
+from simpy import Event
+
 from sim.batching.cache import BlockCache, Segment
 from sim.batching.decoders import Decoders
 from sim.batching.sequence import Sequence
-from sim.batching.step_time import FS_PER_NS, StepCosts, series_fs, steps_within
-from sim.clock import STEP_END, STEP_START, Clock
+from sim.batching.step_time import FS_PER_NS, StepCosts, steps_within
+from sim.clock import STEP_END, STEP_START, Clock, cancel
 from sim.config import Batching
 
 
@@ -38,6 +40,7 @@ class Replica:
         self._block_tokens = config.block_tokens
         self._costs = StepCosts(config)
         self._clock = clock
+        self._end_phase = STEP_END + number
         self._on_first_admission = on_first_admission
         self._on_finish = on_finish
         self._prefilling = prefilling  # The cluster's replicas whose caches grow between events.
@@ -46,8 +49,9 @@ class Replica:
         self._emitting: list[Sequence] = []  # Computed to their length in this step.
         self._idle = True
         # The stretch under way.
-        self._start_fs = self._first_fs = self._growth_fs = 0
-        self._steps = self._applied = self._chunk_tokens = self._timer = 0
+        self._start_fs = self._first_fs = self._growth_fs = self._end_fs = self._end_ns = 0
+        self._steps = self._applied = self._chunk_tokens = 0
+        self._timer: Event
         # The work of the step being planned.
         self._budget = self._prompt_tokens = self._extra_fs = 0
         self._emits_without_prompt = False
@@ -64,6 +68,7 @@ class Replica:
             steps = max(self._applied, self._steps_done_by(now_ns - 1) + 1)
             if steps < self._steps:
                 self._steps = steps
+                cancel(self._timer)
                 self._set_timer()
 
     def catch_up(self, now_ns: int) -> None:
@@ -114,11 +119,12 @@ class Replica:
     def _repeats(self, chunk_tokens: int) -> int:
         """How many more steps are like the one just planned."""
         decoders, partial, costs = self._decoders, self._partial, self._costs
+        steps, available = decoders.finish_step - decoders.step, self.cache.free + self.cache.evictable
         if partial is None:
-            steps = decoders.steps_to_first_finish()
+            if decoders.count * (steps // self._block_tokens + 1) <= available:  # A bound that nearly always holds.
+                return steps
         elif self._extra_fs == costs.attention_fs * chunk_tokens * partial.computed:  # Nothing was restored.
-            steps = (partial.prompt_length - 1 - partial.computed) // chunk_tokens
-            steps = min(steps, decoders.steps_to_first_finish()) if decoders.count else steps
+            steps = min(steps, (partial.prompt_length - 1 - partial.computed) // chunk_tokens)
             if steps <= 0:
                 return 0
             self._chunk_tokens = chunk_tokens
@@ -126,7 +132,6 @@ class Replica:
             self._prefilling[self] = None
         else:
             return 0
-        available = self.cache.free + self.cache.evictable
         if self._blocks_for(steps) <= available:
             return steps
         return bisect_right(range(steps), available, key=self._blocks_for) - 1
@@ -235,21 +240,20 @@ class Replica:
         self.cache.release(sequence.lease, whole - sequence.lease.depth, rest > 0)
 
     def _set_timer(self) -> None:
-        self._timer += 1
-        end_fs = self._start_fs + series_fs(self._first_fs, self._growth_fs, self._steps)
-        self._clock.call_at(-(-end_fs // FS_PER_NS), STEP_END + self.number, self._end_stretch, (self._timer, end_fs))
+        steps = self._steps
+        self._end_fs = self._start_fs + steps * self._first_fs + self._growth_fs * (steps * (steps - 1) // 2)
+        self._end_ns = -(-self._end_fs // FS_PER_NS)
+        self._timer = self._clock.call_at(self._end_ns, self._end_phase, self._end_stretch)
 
-    def _end_stretch(self, timer: tuple[int, int]) -> None:
-        if timer[0] != self._timer:
-            return
-        decoders, now_ns = self._decoders, self._clock.now_ns
+    def _end_stretch(self, _: object) -> None:
+        decoders, now_ns = self._decoders, self._end_ns
         if self._applied < self._steps:
             self._apply(self._steps - self._applied)
         if self._chunk_tokens:
             del self._prefilling[self]
-        self._start_fs, self._steps, self._applied = timer[1], 0, 0
-        while finished := decoders.pop_finished():
-            self._release(finished)
+        self._start_fs, self._steps, self._applied = self._end_fs, 0, 0
+        while decoders.finish_step == decoders.step:
+            self._release(finished := decoders.pop_finished())
             self._on_finish(self, finished, now_ns)
         if self._emitting:
             self._emit(now_ns)

@@ -22,13 +22,8 @@ class StepCosts:
         self.restore_block_fs = round(block_bytes * FS_PER_NS / config.host_gb_per_s)
 
 
-def series_fs(first_fs: int, growth_fs: int, steps: int) -> int:
-    """The length of steps that each take `growth_fs` longer than the one before."""
-    return steps * first_fs + growth_fs * (steps * (steps - 1) // 2)
-
-
 def steps_within(first_fs: int, growth_fs: int, span_fs: int) -> int:
-    """How many such steps fit whole in a span. They must take some time."""
+    """How many steps fit whole in a span, if the first takes some time and each is `growth_fs` longer."""
     if not growth_fs:
         return span_fs // first_fs
     linear = 2 * first_fs - growth_fs

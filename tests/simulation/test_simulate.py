@@ -41,6 +41,13 @@ def test_agents_keep_their_deadlines_with_a_slow_client(server, lanes):
     assert 3 < run.metrics["lateness_ms"]["max"] <= 73
 
 
+def test_independent_plays_give_the_same_records_in_cohorts_as_together():
+    trace = synthetic("chains --plays 300 --turns 3 --gap-ms 1")
+    for policy in ("stop-play", "abort"):  # With abort, one play could end another, so all run together.
+        assert dagreplay.simulate(trace, policy, server="random", on_error=policy, duration_s=0.5).manifest.cut_off
+    assert records_of("stop-play") == records_of("abort")
+
+
 def test_a_child_due_at_its_parents_dispatch_is_sent_once():
     run = dagreplay.simulate(DATA / "cold-start.jsonl", "run", server="fixed")
     judge_folder(DATA / "cold-start.jsonl", "run")
