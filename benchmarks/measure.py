@@ -1,10 +1,8 @@
 """Times whole processes, and prints results as Markdown. Memory is read from /proc, so this needs Linux."""
 
-import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +12,14 @@ import attrs
 
 DAGREPLAY = (sys.executable, "-m", "dagreplay")
 _MEMORY_POLL_S = 0.5
+# A child's peak memory starts at its parent's, so the parent must be a small process.
+_LAUNCHER = """
+import os, sys, time
+launched = time.perf_counter_ns()
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
+_, status, usage = os.wait4(child, 0)
+print(launched, time.perf_counter_ns(), usage.ru_maxrss, status)
+"""
 
 
 @attrs.frozen
@@ -27,38 +33,32 @@ class Cost:
 
 def measure(command: Sequence[object], *, watch_tree: bool = False, cwd: Path | None = None) -> Cost:
     samples: list[float] = []
-    over = threading.Event()
     with tempfile.TemporaryFile() as output:
-        launched_ns = time.perf_counter_ns()
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, cwd=cwd)
-
-        def watch() -> None:
-            while watch_tree and not over.wait(_MEMORY_POLL_S):
-                samples.append(_tree_mb(process.pid))
-
-        threading.Thread(target=watch, daemon=True).start()
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = (time.perf_counter_ns() - launched_ns) / 1e9
-        over.set()
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
+        launcher = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
+        with subprocess.Popen(launcher, stdout=subprocess.PIPE, stderr=output, cwd=cwd) as process:
+            while watch_tree and process.poll() is None:
+                samples.append(_descendants_mb(process.pid))
+                time.sleep(_MEMORY_POLL_S)
+            launched_ns, ended_ns, peak_kb, status = map(int, process.communicate()[0].split())
+        if status:
             output.seek(0)
-            raise RuntimeError(f"{command} exited with {process.returncode}:\n{output.read()[-3000:].decode()}")
-    return Cost(launched_ns, seconds, max([usage.ru_maxrss / 1024, *samples]), samples)
+            raise RuntimeError(f"{command} failed:\n{output.read()[-3000:].decode()}")
+    return Cost(launched_ns, (ended_ns - launched_ns) / 1e9, max([peak_kb / 1024, *samples]), samples)
 
 
 def median_cost(command: Sequence[object], runs: int) -> Cost:
     return sorted((measure(command) for _ in range(runs)), key=lambda cost: cost.seconds)[runs // 2]
 
 
-def _tree_mb(pid: int) -> float:
+def _descendants_mb(pid: int) -> float:
     """Proportional set size, so that pages shared between processes count once."""
     total_mb = 0.0
-    with suppress(OSError, StopIteration):
-        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-        total_mb = int(next(line for line in lines if line.startswith("Pss:")).split()[1]) / 1024
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            total_mb += sum(_tree_mb(int(child)) for child in children.read_text().split())
+    with suppress(OSError, IndexError):
+        for child in [
+            child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
+        ]:
+            total_mb += int(Path(f"/proc/{child}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) / 1024
+            total_mb += _descendants_mb(int(child))
     return total_mb
 
 

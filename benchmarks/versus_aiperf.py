@@ -4,7 +4,7 @@ import argparse
 import json
 import tempfile
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +60,11 @@ class Contest:
             cost = measure([*_CLIENT_CORE, *command, "--url", server.url], watch_tree=memory, cwd=self.folder)
         return Seen(cost, [entry for entry in server.log if entry["session"]])
 
-    def chains(self, sessions: int, turns: int, tokens: int, server: str) -> tuple[Seen, Seen]:
-        """Sessions start spread over one turn's period, as unrelated agents would."""
-        gap_ms = 2 * _DELAY_MS / sessions
+    def chains(
+        self, sessions: int, turns: int, tokens: int, server: str, *, together: bool = False
+    ) -> tuple[Seen, Seen]:
+        """Sessions start spread over one turn's period, as unrelated agents would, or else all together."""
+        gap_ms = 0 if together else 2 * _DELAY_MS / sessions
         shape = f"chains --plays {sessions} --turns {turns} --prompt-tokens {tokens} --gap-ms {gap_ms}"
         with (peer_trace := self.folder / "turns.jsonl").open("w") as file:
             for session in range(sessions):
@@ -85,13 +87,17 @@ def lateness(contest: Contest) -> None:
         ("8 sessions of 124,480 tokens", 8, 150, 124_480, (5, 5)),
         ("256 sessions", 256, 60, 128, (None, 50)),
     ]
-    for name, sessions, turns, tokens, targets in cases:
-        peer, own = (seen.lateness_ms() for seen in contest.chains(sessions, turns, tokens, f"--ttft-ms {_DELAY_MS}"))
+    early = np.zeros(2, int)
+    for together, (name, sessions, turns, tokens, targets) in product((False, True), cases):
+        name += ", started together" * together
+        pair = contest.chains(sessions, turns, tokens, f"--ttft-ms {_DELAY_MS}", together=together)
+        peer, own = (seen.lateness_ms() for seen in pair)
         for rank, target in zip((50, 99), targets, strict=True):
             theirs_ms, ours_ms = np.percentile(peer, rank), np.percentile(own, rank)
             ratio = verdict(theirs_ms / ours_ms, target) if target else f"{theirs_ms / ours_ms:.0f}x"
             row(f"Lateness p{rank}, {name}", f"{theirs_ms:,.2f} ms", f"{ours_ms:.2f} ms", ratio)
-        row(f"Early starts, {name}", int((peer < 0).sum()), int((own < 0).sum()), "")
+        early += [(peer < 0).sum(), (own < 0).sum()]
+    row("Early starts in all of these", *early, "")
 
 
 def throughput(contest: Contest) -> None:

@@ -9,27 +9,26 @@ from live.words import TOKEN_BYTES
 
 _WORTH_BUILDING_AHEAD_TOKENS = 512
 _DIGEST_SLICE_BYTES = 128 * 1024
+_UNDIGESTED_AT_MOST_BYTES = 4 * 2**20
 
 
 class Digest:
     """Lets go of its body as soon as it has read it all."""
 
-    __slots__ = ("_hash", "_unread")
+    __slots__ = ("_hash", "unread")
 
     def __init__(self, body: bytes) -> None:
         self._hash = hashlib.sha256()
-        self._unread: memoryview | None = memoryview(body)
+        self.unread: memoryview | bytes = body
 
-    def advance(self) -> bool:
-        """Reads one slice. Returns whether more is left."""
-        if self._unread is not None:
-            self._hash.update(self._unread[:_DIGEST_SLICE_BYTES])
-            self._unread = self._unread[_DIGEST_SLICE_BYTES:] if len(self._unread) > _DIGEST_SLICE_BYTES else None
-        return self._unread is not None
+    def read(self, most_bytes: int) -> None:
+        view = memoryview(self.unread)
+        self._hash.update(view[:most_bytes])
+        self.unread = view[most_bytes:] or b""
 
     def finish(self) -> str:
-        while self.advance():
-            pass
+        self._hash.update(self.unread)
+        self.unread = b""
         return self._hash.hexdigest()
 
 
@@ -41,7 +40,8 @@ class BodyStore:
         self._expected: OrderedDict[int, None] = OrderedDict()
         self._building: tuple[int, Iterator[bytes], list[bytes]] | None = None
         self._ready: dict[int, tuple[bytes, Digest]] = {}
-        self._undigested: deque[Digest] = deque()
+        self._undigested: deque[tuple[Digest, int]] = deque()
+        self._undigested_bytes = 0
         self._gone = bytearray(len(graph.requests))
 
     def expect(self, index: int) -> None:
@@ -70,8 +70,8 @@ class BodyStore:
         """Does one slice."""
         index = self._next_to_build()
         if index is None:
-            if self._undigested and not self._undigested[0].advance():
-                self._undigested.popleft()
+            if self._undigested:
+                self._digest_oldest(_DIGEST_SLICE_BYTES)
             return
         if self._building is None or self._building[0] != index:
             self._building = (index, self._pieces(index), [])
@@ -84,11 +84,12 @@ class BodyStore:
         ready = self._ready[index] = self._assembled(built)
         self._spare_bytes -= len(ready[0])
 
-    def finish_digest(self, digest: Digest) -> str:
-        value = digest.finish()
-        while self._undigested and not self._undigested[0].advance():  # Else a busy run would pile them up.
+    def _digest_oldest(self, most_bytes: int) -> None:
+        digest, size = self._undigested[0]
+        digest.read(most_bytes)
+        if not digest.unread:
             self._undigested.popleft()
-        return value
+            self._undigested_bytes -= size
 
     def _next_to_build(self) -> int | None:
         index = next(iter(self._expected), None)
@@ -99,5 +100,8 @@ class BodyStore:
         body = b"".join(pieces)
         digest = Digest(body)
         if len(body) > _WORTH_BUILDING_AHEAD_TOKENS * TOKEN_BYTES:
-            self._undigested.append(digest)
+            self._undigested.append((digest, len(body)))
+            self._undigested_bytes += len(body)
+            while self._undigested_bytes > _UNDIGESTED_AT_MOST_BYTES:  # A run with no gaps must not hoard bodies.
+                self._digest_oldest(self._undigested[0][1])
         return body, digest

@@ -27,6 +27,7 @@ from live.plan import Plan
 from live.requests import RequestMaker
 from live.runtime import manual_collection
 from live.transport import Exchange, make_redactor, open_session
+from live.words import TOKEN_BYTES
 
 _STARTS_PER_TURN = 4  # More would be stamped as sent while they still wait to be written.
 _TICK_S = 0.1
@@ -35,6 +36,7 @@ _TICK_DEFERRED_AT_MOST_NS = 200 * NS_PER_MS
 _SLICE_NEEDS_NS = 500_000
 _RETRY_S = 0.001
 _LEADS_AHEAD = 16
+_PROMPTS_CACHED_PER_PLAY = 4
 _PREPARE_AT_MOST_NS = 2000 * NS_PER_MS
 _RECORDS_AT_MOST = 2048
 
@@ -54,6 +56,13 @@ class Job:
     options: ReplayOptions
 
 
+def _working_set_bytes(job: Job) -> int:
+    """Enough to cache the prompts of the plays in progress, so that finished plays do not fill the budget."""
+    requests, plays = job.graph.requests, len(job.graph.plays)
+    mean_bytes = TOKEN_BYTES * sum(request.input_length for request in requests) // len(requests)
+    return _PROMPTS_CACHED_PER_PLAY * min(job.options.lanes or plays, plays) * mean_bytes + 2**23
+
+
 class Driver:
     """Call `prepare`, then `run`, on one event loop."""
 
@@ -61,7 +70,7 @@ class Driver:
         live = job.plan.options
         budget_bytes = int(live.body_budget_mb * 2**20 / live.workers)
         self._job, self._recorder = job, recorder
-        self._maker = RequestMaker(job.graph, job.plan, budget_bytes // 2)
+        self._maker = RequestMaker(job.graph, job.plan, min(budget_bytes // 2, _working_set_bytes(job)))
         self._bodies = BodyStore(job.graph, self._maker.body_pieces, budget_bytes // 2)
         self._redactor = make_redactor(live)
         self._urls = [{kind: target.address.at(path) for kind, path in PATHS.items()} for target in job.plan.targets]
@@ -125,7 +134,7 @@ class Driver:
         records, replies, self._records, self._replies = self._records, self._replies, [], []
         for index, record in records:
             if (digest := self._digests.pop(index, None)) and record.start_perf_ns:
-                record.body_sha256 = self._bodies.finish_digest(digest)
+                record.body_sha256 = digest.finish()
         self._recorder.store(records, replies)
 
     def _start_due(self) -> None:

@@ -13,7 +13,7 @@ from live.words import TOKEN_BYTES, TOKEN_IDS, WORDS
 PromptKind = Literal["text", "tokens"]
 
 _PAGE_TOKENS = 4096  # About 100 us of work, which is how long building ahead may hold up the loop.
-_SMALLEST_CACHED_BYTES = 4096
+_PAGE_OVERHEAD_BYTES = 300
 
 
 class PromptMaker:
@@ -49,9 +49,9 @@ class PromptMaker:
         ids = tree.hash_ids(segment, first, first - (-size // (tree.block_tokens * TOKEN_BYTES)))
         draws = [shake_128(b"%b%d,%d" % (seed, *block)).digest(tree.block_tokens) for block in enumerate(ids, first)]
         grown = self._tokens.take(np.frombuffer(b"".join(draws), np.uint8)).tobytes()
-        if len(grown) >= _SMALLEST_CACHED_BYTES:
-            self._spare_bytes += len(self._pages.pop(key, b"")) - len(grown)
-            self._pages[key] = grown
-            while self._spare_bytes < 0:
-                self._spare_bytes += len(self._pages.popitem(last=False)[1])
+        self._spare_bytes -= len(grown) - len(page) if page else len(grown) + _PAGE_OVERHEAD_BYTES
+        self._pages[key] = grown
+        self._pages.move_to_end(key)
+        while self._spare_bytes < 0:
+            self._spare_bytes += len(self._pages.popitem(last=False)[1]) + _PAGE_OVERHEAD_BYTES
         return grown

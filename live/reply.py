@@ -63,6 +63,7 @@ class _Chunk(Struct, gc=False):
 
 
 _NO_USAGE = Usage()
+_DONE = b"[DONE]"
 _NULL = Raw(b"null")
 _decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
 
@@ -97,27 +98,22 @@ class Reply:
             return
         self.last_event_ns = now_ns
         has_output = False
-        for event in events:
-            if type(event) is ErrorEvent:
-                self._fail("error event", event)
-                break
-            if event == b"[DONE]":
-                continue
+        for event in events[:-1] if events[-1] == _DONE and type(events[-1]) is bytes else events:
             try:
                 chunk = _decode_chunk(event)
             except (msgspec.DecodeError, UnicodeError, RecursionError):
-                if event.strip() in (b"", b"[DONE]"):
+                if event.strip() in (b"", _DONE) and type(event) is bytes:
                     continue
-                self._fail("malformed event", event)
+                self._fail("malformed event" if type(event) is bytes else "error event", event)
                 break
-            if (chunk.error and chunk.error != _NULL) or chunk.object == "error":
+            if type(event) is ErrorEvent or (chunk.error and chunk.error != _NULL) or chunk.object == "error":
                 self._fail("error event", event)
                 break
             if chunk.usage is not None:
                 self.usage = chunk.usage  # Some servers send a running total with every chunk.
             for choice in chunk.choices or ():
                 delta = choice.delta or choice.message
-                if choice.text or (delta and (delta.content or _has_other_output(delta))):
+                if (delta and (delta.content or _has_other_output(delta))) or choice.text:
                     has_output = True
                     if self._keep_output and not choice.index:
                         self._keep(choice.text, delta)

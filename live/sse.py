@@ -26,6 +26,11 @@ class EventParser:
                 return []
             data = bytes(pending)
             pending.clear()
+        if data[:6] == b"data: " and data[-2:] == b"\n\n" and len(data) <= MAX_EVENT_BYTES:
+            payloads = data[6:-2].split(b"\n\ndata: ")
+            if data.count(b"\n") == 2 * len(payloads):  # Whole events of one line each, as nearly always.
+                self._at_start = False
+                return payloads
         *events, rest = data.split(b"\n\n")
         if rest:
             if len(rest) > MAX_EVENT_BYTES + 1:
