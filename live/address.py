@@ -4,7 +4,6 @@ import json
 import re
 from base64 import b64encode
 from collections.abc import Iterable
-from urllib.parse import quote, quote_plus
 
 import attrs
 from yarl import URL
@@ -58,13 +57,11 @@ class Redactor:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         parts = {part for secret in secrets for part in (secret, *secret.split()[1:]) if part.strip()}
-        forms = {
-            form for part in parts for form in (part, quote(part, safe=""), quote_plus(part), json.dumps(part)[1:-1])
-        }
-        forms |= {form.replace("/", "\\/") for form in forms}
-        ordered = sorted(forms, key=len, reverse=True)
-        long = [re.escape(form) for form in ordered if len(form) >= _UNMISTAKABLE_CHARS]
-        short = [rf"(?<![^\W_]){re.escape(form)}(?![^\W_])" for form in ordered if len(form) < _UNMISTAKABLE_CHARS]
+        ordered = sorted(parts, key=len, reverse=True)
+        long = [_however_quoted(part) for part in ordered if len(part) >= _UNMISTAKABLE_CHARS]
+        short = [
+            rf"(?<![^\W_]){_however_quoted(part)}(?![^\W_])" for part in ordered if len(part) < _UNMISTAKABLE_CHARS
+        ]
         self._in_errors = re.compile("|".join([*long, *short]) or "(?!)")
         self._in_replies = re.compile("|".join(long) or "(?!)")
 
@@ -74,3 +71,14 @@ class Redactor:
     def reply(self, text: str) -> str:
         """A short value, such as the 1 of `X-Debug: 1`, is in a model's reply only by chance."""
         return self._in_replies.sub(_HIDDEN, text)
+
+
+def _however_quoted(secret: str) -> str:
+    """A pattern in which each character may be plain, percent-encoded or escaped, since libraries mix those."""
+
+    def forms(character: str) -> str:
+        percent = "".join(f"%{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+        plain = [character, json.dumps(character)[1:-1], f"\\{character}", *("+" * (character == " "))]
+        return f"(?:(?i:{percent})|{'|'.join(map(re.escape, dict.fromkeys(plain)))})"
+
+    return "".join(map(forms, secret))

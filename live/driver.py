@@ -26,7 +26,7 @@ from live.frozen import FrozenReply
 from live.plan import Plan
 from live.requests import RequestMaker
 from live.runtime import manual_collection
-from live.transport import Exchange, make_redactor, open_session
+from live.transport import REUSE_WITHIN_S, Exchange, make_redactor, open_session
 from live.words import TOKEN_BYTES
 
 _STARTS_PER_TURN = 4  # More would be stamped as sent while they still wait to be written.
@@ -76,6 +76,8 @@ class Driver:
         self._urls = [{kind: target.address.at(path) for kind, path in PATHS.items()} for target in job.plan.targets]
         plays, first_index = job.graph.plays, job.graph.first_index
         self._expected_leads: Iterator[int] = (first_index[n] + plays[n].lead_row for n in expected_plays)
+        self._timeout_ns = s_to_ns(live.timeout_s or 0)
+        self._timeout_error = f"not over after {live.timeout_s} s (--timeout-s)"
         self._loop = asyncio.get_running_loop()
         self._alarm = Alarm(self._start_due)
         self._over: asyncio.Future[None] = self._loop.create_future()
@@ -103,7 +105,9 @@ class Driver:
         self._loop.set_exception_handler(self._on_loop_error)
         async with AsyncExitStack() as stack:
             self._sessions = [
-                await stack.enter_async_context(open_session(t.address, job.plan.options, reuse=t.keeps_connections))
+                await stack.enter_async_context(
+                    open_session(t.address, job.plan.options, reuse_within_s=REUSE_WITHIN_S * t.keeps_connections)
+                )
                 for t in job.plan.targets
             ]
             self._loop.call_soon(self._tick, stack.enter_context(manual_collection()), origin_ns)
@@ -165,11 +169,13 @@ class Driver:
                 record.replica = number
                 self._loop.call_soon(self._tell_dispatch, release)
                 await exchange.send(self._sessions[number], url, body, headers, self._redactor)
+                if self._timeout_ns and exchange.last_byte_ns - (record.start_perf_ns or 0) > self._timeout_ns:
+                    record.status, record.error = "timeout", self._timeout_error  # It ended between two checks.
                 if record.status == "ok":
                     record.length_mismatch = self._maker.lengths_differ(request, record)
                     if request.frozen:
                         model, output = self._maker.renamed_model(request) or request.model, exchange.reply.output()
-                        self._replies.append(FrozenReply(index, model, self._redactor.reply(output)))
+                        self._replies.append(FrozenReply(index, model, output))
                 del self._exchanges[index]
                 self._engine.ended(record, perf_counter_ns())
             else:
@@ -230,7 +236,7 @@ class Driver:
     def _expire(self, now_ns: int) -> None:
         live = self._job.plan.options
         silent_since_ns = now_ns - s_to_ns(live.stall_s)
-        started_by_ns = now_ns - s_to_ns(live.timeout_s) if live.timeout_s else 0
+        started_by_ns = now_ns - self._timeout_ns if self._timeout_ns else 0
         for index, exchange in list(self._exchanges.items()):
             record = exchange.record
             if record.start_perf_ns is None or self._over.done():
@@ -238,7 +244,7 @@ class Driver:
             if exchange.last_byte_ns <= silent_since_ns:
                 record.error = f"no byte for {live.stall_s:g} s (--stall-s)"
             elif record.start_perf_ns <= started_by_ns:
-                record.error = f"not over after {live.timeout_s:g} s (--timeout-s)"
+                record.error = self._timeout_error
             else:
                 continue
             record.status, record.end_perf_ns = "timeout", now_ns

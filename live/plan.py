@@ -15,8 +15,6 @@ from live.options import LiveOptions
 class ServedModel:
     name: str
     dialect: Dialect
-    exact_length: bool | None
-    """Whether the dialect forces the output length. None if the server gave no usage."""
     template_tokens: int
     context_tokens: int | None
 

@@ -20,7 +20,8 @@ from live.messages import Ready, Results, Share, Start, Stop, receive, send
 from live.single import choose_origin
 
 _POLL_S = 0.1
-_SILENCE_AFTER_STOP_S = 1.2
+# A worker reports ten times a second, so one that is silent this long has hung.
+_LEAST_PATIENCE_S, _MOST_PATIENCE_S, _PATIENCE_AFTER_STOP_S = 10, 60, 1.5
 
 
 class _Worker:
@@ -32,14 +33,21 @@ class _Worker:
             [sys.executable, "-P", "-m", "live.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for this process to act on, so that the folder is completed.
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
+        self._heard_s = monotonic()
         self._orders: SimpleQueue[object] = SimpleQueue()
         threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
         threading.Thread(target=self._speak, daemon=True).start()
 
     def tell(self, order: object) -> None:
         self._orders.put(order)
+        if isinstance(order, Start | Stop):
+            self._heard_s = monotonic()
+
+    def silent_s(self) -> float:
+        return monotonic() - self._heard_s
 
     def kill(self) -> int:
         self._orders.put(None)
@@ -56,6 +64,7 @@ class _Worker:
         assert self._process.stdout
         with self._process.stdout as stream:
             for message in receive(stream):
+                self._heard_s = monotonic()
                 inbox.put((self, message))
         inbox.put((self, None))
 
@@ -84,14 +93,18 @@ class _Pool:
             share = opening[number::count]
             worker.tell(job)
             worker.tell(Share([a.play_number for a in share], sum(not a.due_ns for a in share)))
-        for _ in range(count):
-            worker, message = self._inbox.get()
-            if not isinstance(message, Ready):
-                raise RunError(
-                    f"Worker {worker.number} died as it started (exit code {worker.kill()}). Nothing was sent."
-                )
-        self._active = list(self.started)
+        ready = 0
+        while ready < count and not self._recorder.stop_reason():
+            with suppress(Empty):
+                worker, message = self._inbox.get(timeout=_POLL_S)
+                if not isinstance(message, Ready):
+                    raise RunError(f"Worker {worker.number} died as it started (exit code {worker.kill()}).")
+                ready += 1
         begin(origin_ns := choose_origin(2 * len(opening) + 2000))
+        if reason := self._recorder.stop_reason():
+            self._cut_off = CutOff(reason, origin_ns)
+            return
+        self._active = list(self.started)
         self._queue = PlayQueue(job.graph.plays, origin_ns, job.options.lanes)
         opening = sorted(self._queue.opening(), key=lambda admission: admission.due_ns)
         for worker in self._active:
@@ -100,19 +113,18 @@ class _Pool:
 
     def run(self) -> Ending:
         stopped = False
-        heard_s = monotonic()
+        patience_s = max(_LEAST_PATIENCE_S, min(_MOST_PATIENCE_S, self._job.plan.options.stall_s))
         while self._active:
             with suppress(Empty):
                 self._hear(*self._inbox.get(timeout=_POLL_S))
-                heard_s = monotonic()
             if self._left and (reason := self._recorder.stop_reason()):
                 self._cut_off = self._cut_off or CutOff(reason, perf_counter_ns())
             if not stopped and (self._cut_off or not self._left):
-                stopped, heard_s = True, monotonic()
+                stopped, patience_s = True, _PATIENCE_AFTER_STOP_S
                 for worker in self._active:
                     worker.tell(Stop(self._cut_off.reason if self._cut_off else None))
-            if stopped and monotonic() - heard_s > _SILENCE_AFTER_STOP_S:
-                for worker in self._active:
+            for worker in self._active:
+                if worker.silent_s() > patience_s and self._inbox.empty():
                     worker.kill()
         if self._left:
             self._cut_off = self._cut_off or CutOff("every worker died", perf_counter_ns())

@@ -17,12 +17,20 @@ from live.address import PATHS, Address
 from live.dialects import CONTEXT_LIMIT_KEYS, DIALECTS, Dialect
 from live.options import LiveOptions
 from live.plan import Envelope, Plan, ServedModel, Target
-from live.transport import NETWORK_ERRORS, Exchange, describe_network_error, fault_text, make_redactor, open_session
+from live.transport import (
+    NETWORK_ERRORS,
+    REUSE_WITHIN_S,
+    Exchange,
+    describe_network_error,
+    fault_text,
+    make_redactor,
+    open_session,
+)
 from live.words import TOKEN_IDS, WORDS
 
 _LISTING_TIMEOUT_S = 15
 _PROBE_TIMEOUT_S = 300  # A first request may wait for the model to load.
-_IDLE_TEST_S = 0.05
+_IDLE_TEST_S = 1.25 * REUSE_WITHIN_S
 _LISTING_BYTES = 16 * 2**20
 _LENGTH_PROBE_TOKENS = 16
 _TEMPLATE_PROBE_TOKENS = 8
@@ -65,7 +73,7 @@ class _Prober:
             raise InputError(f"{address} has a login, and an API key is set too. Only one can be sent: drop one.")
 
     async def probe(self, trace_models: list[str]) -> Target:
-        async with open_session(self._address, self._options, reuse=False) as session:
+        async with open_session(self._address, self._options) as session:
             listed = await self._list_models(session)
             names = {trace_model: self._served_name(trace_model, listed) for trace_model in trace_models}
             served = {name: await self._learn_dialect(session, name, listed) for name in dict.fromkeys(names.values())}
@@ -127,7 +135,7 @@ class _Prober:
                 if probe.http_status not in _BAD_BODY_STATUSES:
                     break
             elif tokens in (None, _LENGTH_PROBE_TOKENS):
-                return ServedModel(name, dialect, None if tokens is None else True, 0, _context_limit(entry))
+                return ServedModel(name, dialect, 0, _context_limit(entry))
             else:
                 accepted.append(dialect)
         if not accepted:
@@ -136,7 +144,7 @@ class _Prober:
             f"{self._address} cannot be made to give an exact output length. "
             "Short replies will be length mismatches, which fail the run without --loose-lengths."
         )
-        return ServedModel(name, accepted[0], False, 0, _context_limit(entry))
+        return ServedModel(name, accepted[0], 0, _context_limit(entry))
 
     async def _measure_template(self, model: ServedModel) -> tuple[ServedModel, bool]:
         """The same probe shows whether the server leaves a socket open after a stream, whatever it claims."""
@@ -149,7 +157,7 @@ class _Prober:
         trace = aiohttp.TraceConfig()
         trace.on_connection_create_start.append(count_opening)
         kept = False
-        async with open_session(self._address, self._options, reuse=True, trace=trace) as session:
+        async with open_session(self._address, self._options, reuse_within_s=_PROBE_TIMEOUT_S, trace=trace) as session:
             probe = await self._post(session, model.name, model.dialect, self._fresh_prompt(), 1)
             if probe.status != "ok":
                 raise self._probe_error(model.name, probe, {})

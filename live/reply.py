@@ -1,5 +1,6 @@
 """Follows an OpenAI-style reply, and decides whether it proves success."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -24,8 +25,12 @@ class _ToolCall(Struct, gc=False):
     function: _Function | None = None
 
 
+class _Part(Struct, gc=False):
+    text: str | None = None
+
+
 class _Delta(Struct, gc=False):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
@@ -69,12 +74,15 @@ _decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
 class Reply:
-    def __init__(self, *, keep_output: bool = False) -> None:
+    def __init__(
+        self, *, keep_output: bool = False, is_normal: Callable[[str], bool] = NORMAL_FINISHES.__contains__
+    ) -> None:
         self.first_token_ns: int | None = None
         self.last_token_ns: int | None = None
         self.last_event_ns: int | None = None
         self.usage = _NO_USAGE
-        self.finished = False
+        self._finished_by_choice = {0: False}
+        self._is_normal = is_normal
         self.fault: tuple[str, str] | None = None
         """What is wrong with the reply: our words, then the server's."""
         self._parser = EventParser()
@@ -82,6 +90,10 @@ class Reply:
         self._kept_chars = 0
         self._text: list[str] = []
         self._calls: dict[int, tuple[list[str], list[str]]] = {}
+
+    @property
+    def finished(self) -> bool:
+        return all(self._finished_by_choice.values())
 
     def feed(self, data: bytes, now_ns: int) -> None:
         self.take_events(self._parser.feed(data), now_ns)
@@ -117,9 +129,11 @@ class Reply:
                     has_output = True
                     if self._keep_output and not choice.index:
                         self._keep(choice.text, delta)
+                if choice.index:
+                    self._finished_by_choice.setdefault(choice.index, False)
                 if choice.finish_reason:
-                    self.finished = True
-                    if choice.finish_reason not in NORMAL_FINISHES:
+                    self._finished_by_choice[choice.index or 0] = True
+                    if not self._is_normal(choice.finish_reason):
                         self._fail("abnormal finish reason", choice.finish_reason.encode())
             if self.fault:
                 break
@@ -137,7 +151,10 @@ class Reply:
 
     def _keep(self, text: str | None, delta: _Delta | None) -> None:
         delta = delta or _Delta()
-        self._text.append(text or delta.content or delta.refusal or "")
+        content = (
+            "".join(part.text or "" for part in delta.content) if isinstance(delta.content, list) else delta.content
+        )
+        self._text.append(text or content or delta.refusal or "")
         self._kept_chars += len(self._text[-1]) + 8
         calls = delta.tool_calls or ([_ToolCall(0, delta.function_call)] if delta.function_call else [])
         for position, call in enumerate(calls):

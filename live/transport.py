@@ -13,8 +13,8 @@ from live.address import Address, Redactor
 from live.options import LiveOptions
 from live.reply import ERROR_TEXT_BYTES, Reply
 
-REUSE_WITHIN_S = 1.0
-"""Well under the 2 to 5 s after which common servers close an idle socket."""
+REUSE_WITHIN_S = 0.12
+"""Pre-flight proves that a socket survives a little longer than this."""
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _ERROR_CHARS = 500
 
@@ -25,14 +25,14 @@ def make_redactor(options: LiveOptions) -> Redactor:
 
 
 def open_session(
-    address: Address, options: LiveOptions, *, reuse: bool, trace: aiohttp.TraceConfig | None = None
+    address: Address, options: LiveOptions, *, reuse_within_s: float = 0, trace: aiohttp.TraceConfig | None = None
 ) -> aiohttp.ClientSession:
     """No pool limit, no timeout of aiohttp's own, no compression and no cookies."""
     headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "dagreplay"}
     if authorization := address.login or (options.api_key and f"Bearer {options.api_key}"):
         headers["authorization"] = authorization
-    if reuse:
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=REUSE_WITHIN_S)
+    if reuse_within_s:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=reuse_within_s)
     else:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
     return aiohttp.ClientSession(
@@ -52,6 +52,8 @@ def describe_network_error(error: BaseException) -> tuple[str, str]:
         return "the server's certificate is not trusted; name its authority in SSL_CERT_FILE", str(error)
     if isinstance(error, aiohttp.ClientConnectorError):
         return "cannot connect", str(error)
+    if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError):
+        return "the connection broke (if the server drops idle ones, use --fresh-connections)", str(error)
     return "the connection broke before the reply's end", f"{type(error).__name__}: {error}"
 
 
@@ -118,4 +120,5 @@ class Exchange:
         while len(text) < ERROR_TEXT_BYTES and (data := await response.content.readany()):
             text += data
         self.reply.fault = (cause, text.decode(errors="replace"))
-        return perf_counter_ns()
+        self.last_byte_ns = perf_counter_ns()
+        return self.last_byte_ns

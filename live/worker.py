@@ -37,9 +37,8 @@ class _Link:
         return []
 
     def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
-        if records or replies or self._drained:
-            send(sys.stdout.buffer, Results(records, replies, self._drained))
-            self._drained = None
+        send(sys.stdout.buffer, Results(records, replies, self._drained))  # Even if empty, as a sign of life.
+        self._drained = None
 
     def stop_reason(self) -> None:
         return None
@@ -74,8 +73,7 @@ async def _serve(orders: Iterator[object]) -> None:
 
 
 def main() -> None:
-    # A signal to the whole group is the pool's to act on, so that the folder is completed.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A supervisor may signal every process, and the pool must be left to complete the folder.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(BrokenPipeError):
         run_loop(_serve(receive(sys.stdin.buffer)))

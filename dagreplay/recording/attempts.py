@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 
 import attrs
@@ -11,8 +11,9 @@ from dagreplay.recording.events import Details
 from graphcore.limits import MAX_TOKENS
 from live.reply import Reply
 
+_FAILED_FINISHES = ("abort", "error")  # The agent used any other reply, whatever the server calls its end.
 _RETRY_WITHIN_S = 120
-_CALLS_REMEMBERED = 4096
+_CALLS_REMEMBERED, _SAME_CALLS_REMEMBERED = 4096, 256
 _MAX_UNSTREAMED_BYTES = 64 * 2**20
 _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 
@@ -20,7 +21,7 @@ _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 class Observation:
     def __init__(self, retry_of: str | None, now_ns: Callable[[], int]) -> None:
         self._retry_of, self._now_ns = retry_of, now_ns
-        self._reply = Reply(keep_output=True)
+        self._reply = Reply(keep_output=True, is_normal=lambda reason: reason not in _FAILED_FINISHES)
         self._started_ns = now_ns()
         self._ended_ns: int | None = None
         self._unstreamed: bytearray | None = None
@@ -62,13 +63,13 @@ class Observation:
     def details(self) -> Details:
         """The server's own words on a failure are left out, since they may repeat a key."""
         reply, usage = self._reply, self._reply.usage
-        if not reply.finished:  # A client may hang up once it has its finish reason, and that is a success.
-            self.fail("the client left before the reply's end")
+        if not (reply.finished or reply.first_token_ns):  # An agent may stop reading once it has seen enough.
+            self.fail("the client left before any reply")
         prompt, completion = (
             n if n is None or n <= MAX_TOKENS else None for n in (usage.prompt_tokens, usage.completion_tokens)
         )
         return Details(
-            None if reply.fault else reply.output(),
+            reply.output() if reply.finished and not reply.fault else None,
             self._started_ns,
             self._ended_ns or self._now_ns(),
             prompt,
@@ -81,37 +82,39 @@ class Observation:
 
 @attrs.define
 class _Attempt:
-    call: Hashable
+    branch: str
+    number: int | None
+    """The client's own count of retries, if it gives one."""
     failed: bool = False
+    retried: bool = False
     ended_s: float | None = None
 
 
 class Attempts:
-    """A retry has the body of a call that has just failed, or of any recent call if the client says it is one."""
+    """A retry has the body of a call that has just failed, or of the attempt before it by the client's own count."""
 
     def __init__(self) -> None:
-        self._by_branch: OrderedDict[str, _Attempt] = OrderedDict()
-        self._by_call: dict[Hashable, list[str]] = {}
+        self._open: dict[str, _Attempt] = {}
+        self._by_call: OrderedDict[Hashable, deque[_Attempt]] = OrderedDict()
 
-    def begin(self, branch: str, call: Hashable, *, says_retry: bool) -> str | None:
-        now_s = time.monotonic()
-        attempts = {earlier: self._by_branch[earlier] for earlier in self._by_call.get(call, ())}
-        recent = [name for name, attempt in attempts.items() if now_s - (attempt.ended_s or now_s) < _RETRY_WITHIN_S]
-        candidates = [name for name in recent if attempts[name].failed] or (recent if says_retry else [])
-        if candidates:
-            self._forget(candidates[-1])
-        self._by_branch[branch] = _Attempt(call)
-        self._by_call.setdefault(call, []).append(branch)
-        if len(self._by_branch) > _CALLS_REMEMBERED:
-            self._forget(next(iter(self._by_branch)))
-        return candidates[-1] if candidates else None
+    def begin(self, branch: str, call: Hashable, number: int | None) -> str | None:
+        """Returns the branch that this one retries, if any."""
+        now_s, same = time.monotonic(), self._by_call.setdefault(call, deque(maxlen=_SAME_CALLS_REMEMBERED))
+        recent = [a for a in same if not a.retried and now_s - (a.ended_s or now_s) < _RETRY_WITHIN_S]
+        if number:
+            before = [attempt for attempt in recent if attempt.number == number - 1]
+            candidates = [attempt for attempt in before if attempt.failed] or before
+        else:
+            candidates = [attempt for attempt in recent if attempt.failed]
+        # A first attempt, by the client's count, may be a sibling of the failed call, whose own retry is still to come.
+        if candidates and number != 0:
+            candidates[-1].retried = True
+        same.append(self._open.setdefault(branch, _Attempt(branch, number)))
+        self._by_call.move_to_end(call)
+        if len(self._by_call) > _CALLS_REMEMBERED:
+            self._by_call.popitem(last=False)
+        return candidates[-1].branch if candidates else None
 
     def end(self, branch: str, *, failed: bool) -> None:
-        if attempt := self._by_branch.get(branch):
-            attempt.failed, attempt.ended_s = failed, time.monotonic()
-
-    def _forget(self, branch: str) -> None:
-        call = self._by_branch.pop(branch).call
-        self._by_call[call].remove(branch)
-        if not self._by_call[call]:
-            del self._by_call[call]
+        attempt = self._open.pop(branch)
+        attempt.failed, attempt.ended_s = failed, time.monotonic()

@@ -9,19 +9,33 @@ from graphcore.graph import Edge
 def declared_edges(commits: Sequence[Commit], recording: Recording) -> Iterator[list[Edge]]:
     """For each commit, in order."""
     by_branch = {commit.branch: commit for commit in commits}
+    by_agent: dict[str | None, list[Commit]] = {}
+    for commit in commits:
+        by_agent.setdefault(commit.agent, []).append(commit)
     latest: dict[str | None, Commit] = {}
     for commit in commits:
         waits = [wait for wait in commit.details.after if wait.branch not in recording.abandoned]
-        earlier = latest.get(commit.agent) or (latest.get(commit.parent) if commit.parent else None)
-        if earlier and all(wait.branch != earlier.branch for wait in waits):
-            if earlier.agent == commit.agent:
-                waits.insert(0, Wait(earlier.branch, "sequence"))
-            else:
-                overlaps = (commit.details.started_ns or 0) < (earlier.details.ended_ns or 0)
-                timed = commit.details.started_ns is not None and earlier.details.started_ns is not None
-                waits.insert(0, Wait(earlier.branch, "spawn", "dispatch" if timed and overlaps else "completion"))
+        implied = None
+        if previous := latest.get(commit.agent):
+            implied = Wait(previous.branch, "sequence")
+        elif commit.parent and all(wait.relation != "spawn" for wait in waits):
+            implied = _implied_spawn(commit, by_agent.get(commit.parent, []), latest.get(commit.parent))
+        if implied and all(wait.branch != implied.branch for wait in waits):
+            waits.insert(0, implied)
         latest[commit.agent] = commit
         yield [Edge(wait.branch, wait.trigger, _delay_ns(commit, wait, by_branch), wait.relation) for wait in waits]
+
+
+def _implied_spawn(child: Commit, of_parent: list[Commit], latest_in_log: Commit | None) -> Wait | None:
+    """Commits are often written as calls end, so times, where there are any, say more than the log's order."""
+    start_ns = child.details.started_ns
+    timed = [(commit.details.started_ns, commit) for commit in of_parent if commit.details.started_ns is not None]
+    if start_ns is None or not timed or child.parent == child.agent:
+        return Wait(latest_in_log.branch, "spawn") if latest_in_log else None
+    source = max((pair for pair in timed if pair[0] <= start_ns), key=lambda pair: pair[0], default=(0, None))[1]
+    if source is None:
+        return None
+    return Wait(source.branch, "spawn", "dispatch" if start_ns < (source.details.ended_ns or 0) else "completion")
 
 
 def _delay_ns(commit: Commit, wait: Wait, by_branch: Mapping[str, Commit]) -> int:

@@ -1,6 +1,6 @@
 """The sessions and edges of calls that the proxy saw, from their headers or else their shared prefixes."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
@@ -8,6 +8,7 @@ from dagreplay.recording.events import Commit
 from dagreplay.recording.snapshot import History, Settings, StoredCall
 from dagreplay.traces.conversations import Handover, TimedCall, by_session, find_handovers, first_call_after, join_back
 from graphcore.wording import counted
+from live.reply import Reply
 
 _PROMPTS_COMPARED = 64
 
@@ -16,18 +17,22 @@ def successful_attempts(commits: Sequence[Commit], note: Callable[[str], None]) 
     """In order of start. A retry starts when its first attempt did, since the agent was ready by then."""
     retried = {commit.details.retry_of for commit in commits}
     first_start_ns: dict[str | None, int] = {}
+    last_in_session: dict[str | None, str] = {}
     kept = []
     for commit in commits:
         details = commit.details
-        start_ns = first_start_ns[commit.branch] = first_start_ns.get(details.retry_of, details.started_ns or 0)
+        overtaken = commit.agent and last_in_session.get(commit.agent) != details.retry_of
+        start_ns = first_start_ns.get(None if overtaken else details.retry_of, details.started_ns or 0)
+        first_start_ns[commit.branch], last_in_session[commit.agent] = start_ns, commit.branch
         if details.ended_ns is not None and not details.failure and commit.branch not in retried:
             kept.append(
                 (commit, TimedCall(commit.branch, commit.agent or "", commit.parent, start_ns, details.ended_ns))
             )
     if len(kept) < len(commits):
+        causes = dict.fromkeys(commit.details.failure for commit in commits if commit.details.failure)
         note(
             f"{counted(len(commits) - len(kept), 'recorded call')} failed or never ended, and will not be replayed; "
-            f"the client retried {len(retried - {None})} of them."
+            f"the client retried {len(retried - {None})} of them. The causes: {', '.join(causes) or 'unknown'}."
         )
     return sorted(kept, key=lambda pair: (pair[1].start_ns, pair[1].end_ns))
 
@@ -77,7 +82,8 @@ def _extended_calls(
     calls: list[tuple[StoredCall | None, TimedCall]], history: History
 ) -> Iterator[tuple[TimedCall, TimedCall]]:
     """Each call whose input begins with the whole input of an earlier one, and the longest such."""
-    ending_at: dict[int, list[TimedCall]] = {}
+    ending_at: dict[int, deque[tuple[TimedCall, str | None]]] = {}
+    extensions: Counter[TimedCall] = Counter()
     prompts_below: dict[int, deque[tuple[bytes, int]]] = {}
     for stored, timed in calls:
         if stored is None:
@@ -89,17 +95,31 @@ def _extended_calls(
             ]
             ends = [end for _, end in sorted(shorter, reverse=True) if end != stored.last_link]
             if candidates := ending_at.get(ends[0] if ends else above):
-                yield timed, _likeliest(candidates, timed)
+                earlier = _likeliest(candidates, timed, history.piece[link], extensions)
+                extensions[earlier] += 1
+                yield timed, earlier
                 break
-        ending_at.setdefault(stored.last_link, []).append(timed)
+        ending_at.setdefault(stored.last_link, deque(maxlen=_PROMPTS_COMPARED)).append((timed, stored.output))
         if Settings.of(stored.envelope).endpoint == "completions":
             recent = prompts_below.setdefault(history.parent[stored.last_link], deque(maxlen=_PROMPTS_COMPARED))
             recent.append((history.piece[stored.last_link][:-1], stored.last_link))
 
 
-def _likeliest(same_input: list[TimedCall], later: TimedCall) -> TimedCall:
-    """Agents that began alike each get a continuation of their own, while there are enough."""
-    chosen = next((call for call in reversed(same_input) if call.end_ns <= later.start_ns), same_input[-1])
-    if len(same_input) > 1:
-        same_input.remove(chosen)
-    return chosen
+def _likeliest(
+    same_input: Sequence[tuple[TimedCall, str | None]],
+    later: TimedCall,
+    next_message: bytes,
+    extensions: Counter[TimedCall],
+) -> TimedCall:
+    """Of the calls that had one input, the latest whose reply the later call repeats.
+
+    Where several ran side by side with the same reply, each gets a continuation of its own.
+    """
+    if len(same_input) == 1:
+        return same_input[0][0]
+    repeated = Reply(keep_output=True)
+    repeated.take_events([b'{"choices":[{"message":%b}]}' % next_message], later.start_ns)
+    calls = [call for call, output in same_input if output == repeated.output()] or [call for call, _ in same_input]
+    calls = [call for call in calls if call.end_ns <= later.start_ns] or calls
+    side_by_side = [call for call in calls if call.end_ns >= calls[-1].start_ns]
+    return min(reversed(side_by_side), key=extensions.__getitem__)

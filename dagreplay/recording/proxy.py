@@ -98,10 +98,13 @@ class _Proxy:
         parent = _decoded(headers.get(PARENT_SESSION)) if session else None
         details = Details(started_ns=self._now_ns(), proxied=True)
         digest = self._store.append("commit", branch, session, parent, snapshot, details)
-        return self._attempts.begin(branch, (session, digest), says_retry=headers.get(_RETRY_COUNT, "0") != "0")
+        count = headers.get(_RETRY_COUNT, "")[:9]
+        return self._attempts.begin(branch, (session, digest), int(count) if count.isdecimal() else None)
 
     def _conclude(self, branch: str, details: Details) -> None:
-        self._attempts.end(branch, failed=bool(details.failure))
+        self._attempts.end(branch, failed=details.output is None)
+        if details.failure:
+            log.warning(f"Call {branch} failed and will not be replayed: {details.failure}.")
         try:
             self._store.append("outcome", branch, details=details)
         except RunError as error:

@@ -21,6 +21,7 @@ from graphcore.errors import InputError, RunError
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"dagr")
 _BUSY_TIMEOUT_S = 60
+_CHECKPOINT_AFTER_S = 1
 _TABLES = (
     "CREATE TABLE blobs (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, content BLOB NOT NULL)",
     "CREATE TABLE links (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, parent INTEGER, blob INTEGER)",
@@ -47,6 +48,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self._database: sqlite3.Connection | None = None
+        self._checkpoint: threading.Timer | None = None
         with _lock:
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +76,10 @@ class Store:
                 stored = _put_snapshot(database, snapshot, links) if snapshot else (None, None, None)
                 row = (event, branch, agent, parent, *stored, text)
                 database.execute("INSERT INTO log VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+                if self._checkpoint is None:
+                    self._checkpoint = threading.Timer(_CHECKPOINT_AFTER_S, self._write_through)
+                    self._checkpoint.daemon = True
+                    self._checkpoint.start()
         except sqlite3.IntegrityError:
             raise InputError(f"Branch {branch!r} is already committed in {self.path}. Give each its own id.") from None
         except sqlite3.Error as error:
@@ -82,9 +88,18 @@ class Store:
 
     def close(self) -> None:
         with _lock:
+            if self._checkpoint:
+                self._checkpoint.cancel()
             if self._database:
                 self._database.close()
-                self._database = None
+            self._database = self._checkpoint = None
+
+    def _write_through(self) -> None:
+        """Moves recent events from SQLite's side file into the journal, so that a copy of it does not miss them."""
+        with _lock, suppress(sqlite3.Error):
+            self._checkpoint = None
+            if self._database:
+                self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(self.path, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)

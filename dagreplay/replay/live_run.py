@@ -23,7 +23,7 @@ from graphcore.record import Record
 from graphcore.shape import shortest_duration_ns
 from graphcore.units import NS_PER_S
 from graphcore.wording import counted
-from live.address import Address
+from live.address import Address, Redactor
 from live.driver import Job
 from live.frozen import FrozenReply
 from live.options import LiveOptions
@@ -102,7 +102,7 @@ def run(
         with progress_bar("Running", len(loaded.graph.requests)) as show:
             ending = (run_here if workers == 1 else run_on_workers)(
                 Job(loaded.graph, plan, replay),
-                _FolderRecorder(writer, loaded.graph, show, stop_reason),
+                _FolderRecorder(writer, loaded.graph, make_redactor(live), show, stop_reason),
                 lambda origin_ns: writer.begin(origin_ns, stored_options, _describe(plan), plan.notes),
             )
         result = Run(writer.folder, writer.finish(ending))
@@ -115,6 +115,7 @@ def run(
 class _FolderRecorder:
     writer: RunWriter
     graph: Graph
+    redactor: Redactor
     show: Progress
     stop_reason: Callable[[], str | None]
 
@@ -132,7 +133,9 @@ class _FolderRecorder:
         request = self.graph.requests[reply.index]
         assert request.frozen
         call = self.graph.recorded[request.frozen.key]
-        return Output(request.id, call.digest, request.model, reply.model, call.output, reply.output)
+        # Both sides lose the same secrets, so that equal outputs stay equal.
+        outputs = call.output and self.redactor.reply(call.output), self.redactor.reply(reply.output)
+        return Output(request.id, call.digest, request.model, reply.model, *outputs)
 
 
 def _api_key(variable: str | None) -> str | None:

@@ -90,10 +90,12 @@ def load(trace: TraceLike, **options: Unpack[TraceKeywords]) -> Trace:
     if not isinstance(trace, Trace):
         reading = Reading(read_options)
         paths = [trace] if isinstance(trace, str | os.PathLike) else trace
-        graph, sources = read_inputs([os.fspath(path) for path in paths], reading)
+        try:
+            graph, sources = read_inputs([os.fspath(path) for path in paths], reading)
+        finally:  # A note may be what explains a refusal.
+            for note in reading.notes.values():
+                log.warning(note)
         trace = Trace(graph, sources, read_options, notes=tuple(reading.notes.values()))
-        for note in trace.notes:
-            log.warning(note)
     elif read_options.block_size or read_options.nested_times != "auto":
         raise InputError("block_size and nested_times apply to files. Pass them when the trace is first loaded.")
     trace = trace.transform(**rest)

@@ -87,12 +87,20 @@ def test_a_server_that_closes_after_each_stream_causes_no_failure():
 
 
 @pytest.mark.parametrize(
-    ("options", "think_ms", "reused"), [({}, 0, True), ({}, 1200, False), ({"fresh_connections": True}, 0, False)]
+    ("options", "think_ms", "reused"), [({}, 0, True), ({}, 200, False), ({"fresh_connections": True}, 0, False)]
 )
 def test_only_a_briefly_idle_connection_is_reused(options, think_ms, reused):
     with scripted() as (url, calls):
-        dagreplay.run(write_trace(row("a"), row("b", edge("a", think_ms))), "run", url=url, **options)
-    assert (calls[-1].request.protocol is calls[-2].request.protocol) == reused
+        dagreplay.run(synthetic(f"chains --plays 1 --turns 4 --delay-ms {think_ms}"), "run", url=url, **options)
+    assert (len({id(call.request.protocol) for call in calls if call.id}) < 4) == reused
+
+
+def test_a_reply_that_ends_just_past_the_time_limit_is_a_timeout():
+    with referee("--ttft-ms", 30) as server:
+        run = dagreplay.run(
+            synthetic("chains --plays 1 --turns 5"), "run", url=server.url, timeout_s=0.02, on_error="continue"
+        )
+    assert run.counts["timeouts"] == 5
 
 
 def test_a_stream_event_that_never_ends_is_refused():

@@ -120,7 +120,7 @@ def test_no_secret_reaches_the_folder_or_the_screen_even_when_echoed(cli, monkey
     monkeypatch.setenv("MY_KEY", "sk-very/secret")
 
     async def echo(call):
-        echoed = f"{dict(call.request.headers)} {call.request.url} hunter2pass"
+        echoed = f"{dict(call.request.headers)} {call.request.raw_path} hunter2pass"
         return (
             web.Response(status=401, text=echoed if login else echoed.replace("hunter2pass", ""))
             if call.id
@@ -128,17 +128,17 @@ def test_no_secret_reaches_the_folder_or_the_screen_even_when_echoed(cli, monkey
         )
 
     with scripted(echo) as (url, calls):
-        url = url.replace("://", f"://{login}") + "/v1?token=query%2Bsecret"
+        url = url.replace("://", f"://{login}") + "/v1?token=query%2Bse%2Fcret%3Dx"
         key = [] if login else ["--api-key-env", "MY_KEY"]
         result = cli(
             "run", write_trace(row("a")), "--out", "run", "--url", url, "--header", "X-Auth: header-secret", *key
         )
     authorization = calls[-1].request.headers["authorization"]
     assert authorization.startswith("Basic ") if login else authorization == "Bearer sk-very/secret"
-    assert calls[-1].request.query["token"] == "query+secret"
+    assert calls[-1].request.query["token"] == "query+se/cret=x"
     everything = result.out + result.err + "".join(path.read_text() for path in Path("run").iterdir())
     assert "HTTP 401" in everything
-    for secret in ("secret", "hunter2pass", "someone-elses", authorization.split()[1]):
+    for secret in ("cret", "hunter2pass", "someone-elses", authorization.split()[1]):
         assert secret not in everything
 
 

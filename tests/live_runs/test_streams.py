@@ -82,6 +82,10 @@ def test_an_error_after_the_finish_reason_still_fails(bad):
     assert replied(FINISH, bad).fault
 
 
+def test_every_choice_needs_its_finish_reason():
+    assert replied(event(choices=[{"index": 1, "delta": {"content": "x"}}]), FINISH).fault
+
+
 def test_tool_call_fragments_are_joined_by_index():
     def fragment(index, **function):
         return event(choices=[{"delta": {"tool_calls": [{"index": index, "id": "random", "function": function}]}}])

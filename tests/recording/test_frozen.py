@@ -99,7 +99,7 @@ def test_an_abandoned_branch_is_not_replayed_even_if_committed():
 
 def test_compare_finds_the_first_different_output_and_any_change_of_model(cli):
     with scripted(as_recorded_but_for_billing) as (url, _):
-        dagreplay.run(COMMITS, "run", url=url, model="newer")
+        dagreplay.run(COMMITS, "run", url=url, model="newer", headers={"X-Word": "customer"})
     for arguments in (["run"], [COMMITS, "run"]):
         result = cli("compare", *arguments)
         assert result.code == 0

@@ -12,7 +12,7 @@ import pytest
 
 import dagreplay
 from dagreplay import Dependency, Journal
-from tests.support.processes import linux_only
+from tests.support.processes import linux_only, wait_until
 from tests.support.traces import MS, edges_of
 
 
@@ -77,6 +77,20 @@ def test_a_bad_commit_is_refused_and_leaves_the_journal_as_it_was(branch, inputs
             journal.commit(branch, "agent", None, inputs)
         journal.commit("three", "agent", None, chat("c"))
     assert bodies("j.db") == {"one": chat("a"), "three": chat("c")}
+
+
+def test_a_child_is_spawned_by_the_call_that_started_before_it_whatever_the_order_of_commits():
+    with Journal("j.db") as journal:
+        journal.commit("first", "boss", None, chat("a"), started_s=0, ended_s=1)
+        journal.commit("second", "boss", None, chat("b"), started_s=8, ended_s=9)
+        journal.commit("child", "helper", "boss", chat("c"), started_s=1.5, ended_s=10)
+    assert edges_of(dagreplay.load("j.db"))["child"] == [("first", "spawn", "completion", 500)]
+
+
+def test_commits_reach_the_file_itself_while_it_is_still_open():
+    with Journal("j.db") as journal:
+        journal.commit("one", "agent", None, chat("needle"))
+        wait_until(lambda: b"needle" in Path("j.db").read_bytes())
 
 
 def test_a_long_conversation_grows_linearly():

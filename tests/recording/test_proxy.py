@@ -184,3 +184,27 @@ def test_session_headers_give_declared_edges_with_their_delays():
     declared = sorted(edge.relation for request in play.requests for edge in request.edges if not edge.inferred)
     assert declared == ["sequence"] * 3 + ["spawn"] * 2
     assert edges_of(trace)[play.requests[1].id][0][3] > 0
+
+
+def test_a_retry_never_displaces_a_sibling_with_the_same_body():
+    async def first_fails(call):
+        return web.Response(status=429) if len(calls) == 1 else await hello(call)
+
+    with scripted(first_fails) as (url, calls), dagreplay.record(url, "j.db") as proxy:
+        for count in "0001":
+            send(proxy.url, chat("sample"), {"x-stainless-retry-count": count})
+    assert len(dagreplay.load("j.db").graph.requests) == 3
+
+
+def test_calls_with_one_input_are_told_apart_by_the_reply_that_is_repeated():
+    async def numbered(call):
+        return streamed(f"reply {len(calls)}")
+
+    with scripted(numbered) as (url, calls), dagreplay.record(url, "j.db") as proxy:
+        for texts in (["task"], ["task"], ["task", "reply 1", "go"], ["task", "reply 2", "go"]):
+            send(proxy.url, chat(*texts))
+    graph = dagreplay.load("j.db").graph
+    assert [[graph.recorded[r.id].output for r in play.requests] for play in graph.plays] == [
+        ["reply 1", "reply 3"],
+        ["reply 2", "reply 4"],
+    ]
