@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
 
+from graphcore.errors import InputError
+from graphcore.limits import MAX_BLOCKS
 from graphcore.prefix_tree import NO_SEGMENT, PrefixTree, Span
 
 Position = tuple[int, int]
@@ -37,7 +39,8 @@ class TreeBuilder:
         self._ids: list[list[int]] = []
         self._scope: list[str] = []
         self._branches: dict[tuple[int, int, int], int] = {}
-        self._private_blocks: dict[str, int] = {}
+        self._spare_blocks = MAX_BLOCKS
+        self._next_private_id: dict[str, int] = {}
 
     def new_scope(self, scope: str) -> Position:
         """The empty prefix of a new space of hash ids."""
@@ -84,9 +87,9 @@ class TreeBuilder:
             return position
         strand, depth = position
         scope = self._scope[strand]
-        first = self._private_blocks.get(scope, _FIRST_PRIVATE_ID)
-        self._private_blocks[scope] = first + blocks
-        return self._branch(strand, depth, list(range(first, first + blocks))), depth + blocks
+        first = self._next_private_id.get(scope, _FIRST_PRIVATE_ID)
+        self._next_private_id[scope] = first + 1
+        return self._branch(strand, depth, [first] * blocks), depth + blocks
 
     def truncate(self, position: Position, depth: int) -> Position:
         """The position of a prefix's first `depth` blocks, or the prefix itself if it is shorter."""
@@ -124,6 +127,11 @@ class TreeBuilder:
         return {i for strand, depth in reached.items() for i in self._ids[strand][: depth - self._start[strand]]}
 
     def _branch(self, strand: int, depth: int, ids: list[int]) -> int:
+        self._spare_blocks -= len(ids)
+        if self._spare_blocks < 0:
+            raise InputError(
+                f"The prompts have over {MAX_BLOCKS:,} distinct blocks. Check the lengths, or split the trace."
+            )
         self._parent.append(strand)
         self._start.append(depth)
         self._ids.append(ids)

@@ -12,7 +12,7 @@ from time import monotonic, perf_counter_ns
 from graphcore.admission import Admission, PlayQueue
 from graphcore.engine import unsent_records
 from graphcore.errors import RunError
-from graphcore.options import CutOff, Ending
+from graphcore.options import DURATION_REACHED, CutOff, Ending
 from graphcore.record import Record, Status
 from live.driver import Job, Recorder
 from live.frozen import FrozenReply
@@ -142,7 +142,8 @@ class _Pool:
             case Ending(cut_off, rejected_notices):
                 self._active.remove(worker)
                 self._rejected_notices += rejected_notices
-                if self._left or self._cancelled:  # Else the clock ran out on a worker with nothing to do.
+                # The clock may run out on a worker with nothing to do, which cuts nothing off.
+                if self._left or self._cancelled or (cut_off and cut_off.reason != DURATION_REACHED):
                     self._cut_off = self._cut_off or cut_off
             case None if worker in self._active:
                 self._active.remove(worker)

@@ -8,7 +8,7 @@ from graphcore.wording import counted
 from sim.batching.cluster import Cluster
 from sim.batching.routers import CustomRouter
 from sim.clock import Clock
-from sim.config import Batching, Fixed, Random, Recorded, ServerConfig
+from sim.config import Batching, Fixed, Random, Recorded, ServerConfig, Step
 from sim.latency import LatencyModel, LatencyServer, custom_timer, fixed_timer, random_timer, recorded_timer
 from sim.server import Finish, Prompts, Server
 
@@ -39,7 +39,7 @@ class Scenario:
 
     def check(self, graph: Graph) -> list[str]:
         """Refuses a graph that the model cannot run, and warns of requests that it will fail."""
-        config = self.config
+        config, warnings = self.config, []
         if isinstance(config, Recorded) and config.stand_in_ms is None:
             if lacking := [request.id for request in graph.requests if request.recorded_ns is None]:
                 raise InputError(
@@ -47,8 +47,10 @@ class Scenario:
                     "Give the recorded model a stand_in_ms, or use another model."
                 )
         elif isinstance(config, Batching):
+            if config.step == Step():
+                warnings.append("Every [step] time is 0, so this server answers at once. Set them, or use a preset.")
             limit = config.largest_request_tokens
             if oversize := graph.describe_oversize(limit):
                 key = "context_tokens" if limit == config.context_tokens else "kv_blocks"
-                return [f"{oversize} Or raise {key} with --set. As it is, those will fail."]
-        return []
+                warnings.append(f"{oversize} Or raise {key} with --set. As it is, those will fail.")
+        return warnings

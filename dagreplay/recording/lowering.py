@@ -32,7 +32,7 @@ def lower(files: Sequence[TraceFile], recording: Recording, reading: Reading) ->
         *((commit, timed.session, timed.start_ns, timed.edges) for commit, timed in proxied),
     ]
     first_start_ns = min((start_ns for _, _, start_ns, _ in entries if start_ns is not None), default=0)
-    placer, settings_of = PromptPlacer(recording.history, reading.next_scope()), cache(Settings.of)
+    placer, settings_of = PromptPlacer(recording.history, f"{reading.next_scope()}recorded:"), cache(Settings.of)
     drafts = []
     for commit, session, start_ns, edges in entries:
         call, details = commit.call, commit.details

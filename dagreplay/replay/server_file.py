@@ -61,6 +61,8 @@ def _base_keys(server: PathLike | Mapping[str, Any] | None) -> tuple[str, dict[s
         return _base_keys(None)
     else:
         table = _read_toml(name)
+        if not table:
+            raise InputError(f"{name}: the server file is empty. Check that it was saved.")
     return name, {"model": "batching", **dict(_flattened(table))}
 
 

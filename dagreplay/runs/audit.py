@@ -18,6 +18,7 @@ class Terms:
     on_error: str
     cut_off: bool
     complete: bool
+    cut_off_due_ns: int | None
 
 
 def breaches(graph: Graph, records: Sequence[Record], terms: Terms) -> Iterator[str]:
@@ -50,6 +51,14 @@ def _record_fault(play: Play, request: Request, record: Record, lead: Record | N
         return "recorded under another play or session"
     if lead and record.lane != lead.lane:
         return f"ran on lane {record.lane}, but its play on lane {lead.lane}"
+    asked = record.input_length, record.output_length
+    if asked != (request.input_length, request.output_length) and not (request.frozen and asked == (None, None)):
+        return "its lengths are not the trace's"
+    if record.status == "ok" and (record.error or record.http_status not in (None, 200)):
+        return "is ok, but has an error or a status other than 200"
+    asked_output = (None, request.output_length, request.output_length or 1)
+    if record.length_mismatch is False and not request.frozen and record.usage_completion_tokens not in asked_output:
+        return "got another output length than it asked for, but is not marked as a mismatch"
     due, start, end = record.due_perf_ns, record.start_perf_ns, record.end_perf_ns
     if start is None:
         return "is ok, but was never sent" if record.status == "ok" else None
@@ -67,6 +76,10 @@ def _record_fault(play: Play, request: Request, record: Record, lead: Record | N
 def _drain_fault(request: Request, record: Record, failed: list[str], terms: Terms) -> str | None:
     if record.status == "cancelled" and terms.complete and not terms.cut_off:
         return "was cancelled, but the run was not cut off"
+    if record.status in FAILURES and terms.on_error == "abort" and terms.complete and not terms.cut_off:
+        return "failed, but the run was not aborted"
+    if record.start_perf_ns and terms.cut_off_due_ns and (record.due_perf_ns or 0) > terms.cut_off_due_ns:
+        return "was sent, though it was due after --duration-s"
     if record.status == "skipped" and not (
         terms.on_error == "stop-play" and any(f in (record.error or "") for f in failed)
     ):

@@ -30,8 +30,9 @@ from dagreplay.traces.trace import PathLike, Trace
 from graphcore.bulk import collector_paused
 from graphcore.errors import InputError
 from graphcore.graph import Graph, Play
-from graphcore.options import Ending
+from graphcore.options import Ending, ReplayOptions
 from graphcore.record import Record
+from graphcore.units import s_to_ns
 
 if TYPE_CHECKING:
     import polars as pl
@@ -169,7 +170,8 @@ def load_run(run: RunLike) -> Run:
             version = fields.get("format_version")
             raise InputError(f"{folder}: has format version {version!r}, not {FORMAT_VERSION}. Upgrade dagreplay.")
         manifest = msgspec.convert(fields, Manifest)
-    except (OSError, msgspec.DecodeError) as error:
+        ReplayOptions(**{name: manifest.options[name] for name in attrs.fields_dict(ReplayOptions)})
+    except (OSError, msgspec.DecodeError, KeyError, TypeError) as error:
         raise InputError(f"{folder / MANIFEST}: cannot be read ({error}). Restore it from a copy.") from None
     return Run(folder, manifest)
 
@@ -210,8 +212,14 @@ def verify(run: RunLike) -> Verification:
     run = load_run(run)
     manifest, records = run.manifest, run.read_records()
     options = manifest.options
+    cut_off_due_ns = options["duration_s"] and manifest.origin_perf_ns + s_to_ns(options["duration_s"])
     terms = audit.Terms(
-        manifest.origin_perf_ns, options["lanes"], options["on_error"], bool(manifest.cut_off), manifest.complete
+        manifest.origin_perf_ns,
+        options["lanes"],
+        options["on_error"],
+        bool(manifest.cut_off),
+        manifest.complete,
+        cut_off_due_ns,
     )
     with collector_paused():
         found = list(islice(audit.breaches(run.graph, records, terms), _BREACHES_KEPT))

@@ -46,7 +46,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
             prompts.append(prompts[-1] + reply + tool_output)
         replies = [*row.assistant_response_length, row.final_assistant_response_length]
         # Each prompt is the start of the last one.
-        whole = builder.extend(builder.new_scope(f"{play_id}:"), list(range(-(-prompts[-1] // BLOCK_TOKENS))))
+        whole = builder.extend(builder.new_scope(f"{play_id}:"), [0] * -(-prompts[-1] // BLOCK_TOKENS))
         drafts = []
         for turn, (tokens, reply) in enumerate(zip(prompts, replies, strict=True)):
             latencies_s = row.tool_call_latency[turn - 1 : turn] if turn else []

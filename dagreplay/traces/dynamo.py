@@ -1,6 +1,5 @@
 """Dynamo request traces: events from one or more files, lowered by their recorded times."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
@@ -14,13 +13,11 @@ from dagreplay.traces.files import TraceFile
 from dagreplay.traces.hash_ids import HashIdReader
 from dagreplay.traces.mooncake import UNKNOWN_MODEL
 from dagreplay.traces.reading import Reading, RowError
-from dagreplay.traces.schema import Milliseconds, Name, PromptTokens, RowDecoder, Schema, Tokens
+from dagreplay.traces.schema import Milliseconds, Name, PromptTokens, RowDecoder, Schema, Tokens, given_fields
 from graphcore.errors import InputError
 from graphcore.graph import Graph, Request
 from graphcore.tree_builder import Position, TreeBuilder
 from graphcore.units import ms_to_ns
-
-_IS_WRAPPED = re.compile(r'"event"\s*:\s*\{')
 
 
 class AgentContext(Schema):
@@ -102,7 +99,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     block_sizes: list[int] = []
 
     def parse(text: str) -> tuple[Event, Position | None]:
-        event = decode_wrapper(text).event if _IS_WRAPPED.search(text) else decode_event(text)
+        event = decode_wrapper(text).event if _is_wrapped(text) else decode_event(text)
         if event.event_type != "request_end":
             return event, None
         fields = event.request or RequestFields()
@@ -129,6 +126,10 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         call.draft.request = replace(call.draft.request, not_before_ns=floor_ns, edges=tuple(call.timed.edges))
     plays = connected_plays((call.draft for call in calls), lambda first: first.session_id)
     return assemble(files, plays, builder, max(block_sizes, default=1))
+
+
+def _is_wrapped(text: str) -> bool:
+    return '"event"' in text and "event" in (keys := given_fields(text)) and "event_type" not in keys
 
 
 def _call(event: Event, prompt: Position, file: TraceFile, line: int) -> _Call:

@@ -5,12 +5,10 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import attrs
-import msgspec
-from msgspec import Raw
 
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.reading import Reading, RowError
-from dagreplay.traces.schema import explain, is_given
+from dagreplay.traces.schema import given_fields
 from graphcore.errors import InputError
 from graphcore.graph import Graph
 
@@ -42,6 +40,8 @@ JOURNAL = Format("journal", "recording.journal_reader:read")
 
 _CONVERT = "Convert it to agentic Mooncake v2 (see docs/formats.md)."
 _UNPACK = "Unpack it first; only gzip is read directly."
+_RUN_FILE = ("part of a run folder", "Pass the trace that the run replayed.")
+_LITERAL_PROMPTS = ("a Mooncake file with literal prompts", "Write them as a branch log.")
 _REFUSED_HEADS = {
     rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.": ("UTF-16 text", "Save it as UTF-8."),
     rb"PK\x03\x04": ("a zip archive", _UNPACK),
@@ -51,27 +51,31 @@ _REFUSED_HEADS = {
     rb"version https://git-lfs": ("a Git LFS pointer", "Fetch the real file with git lfs pull."),
     rb"[^{\n]*Request tokens": ("a BurstGPT CSV file", _CONVERT),
 }
-# The first entry with a key that the first row has decides.
-_BY_KEY: list[tuple[set[str], Format | tuple[str, str]]] = [
-    ({"event_type"}, DYNAMO),
-    ({"due_perf_ns", "origin_perf_ns"}, ("part of a run folder", "Pass the trace that the run replayed.")),
-    ({"play_id", "not_before_ms", "dependencies"}, AGENTIC_V2),
-    ({"requests"}, WEKA),
-    ({"num_turns", "tool_call_latency"}, APPLIED_COMPUTE),
-    ({"branch_id", "agent_id"}, BRANCH_LOG),
-    ({"chat_id", "parent_chat_id"}, ("a Bailian trace", _CONVERT)),
-    (
-        {"turns"},
-        ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record."),
-    ),
-    ({"resourceSpans", "resource_spans"}, ("an OpenTelemetry export", _CONVERT)),
-    ({"metrics"}, ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
-    ({"text_input", "messages", "payload"}, ("a Mooncake file with literal prompts", "Write them as a branch log.")),
-    ({"input_length", "input_tokens", "output_length", "output_tokens", "hash_ids"}, MOONCAKE),
+# The first entry whose keys the first row has, all of them, decides. So an extra field misleads nothing.
+_BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
+    ("request_id due_perf_ns", _RUN_FILE),
+    ("origin_perf_ns", _RUN_FILE),
+    ("request_id not_before_ms", AGENTIC_V2),
+    ("request_id dependencies", AGENTIC_V2),
+    ("request_id play_id", AGENTIC_V2),
+    ("chat_id parent_chat_id", ("a Bailian trace", _CONVERT)),
+    ("event_type event_time_unix_ms", DYNAMO),
+    *((key, MOONCAKE) for key in ("hash_ids", "input_length", "input_tokens")),
+    ("requests", WEKA),
+    ("num_turns", APPLIED_COMPUTE),
+    ("tool_call_latency", APPLIED_COMPUTE),
+    ("agent_id", BRANCH_LOG),
+    ("branch_id", BRANCH_LOG),
+    ("event_type", DYNAMO),
+    ("turns", ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record.")),
+    *((key, ("an OpenTelemetry export", _CONVERT)) for key in ("resourceSpans", "resource_spans")),
+    ("metadata metrics", ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
+    *((key, _LITERAL_PROMPTS) for key in ("text_input", "messages", "payload")),
+    ("output_length", MOONCAKE),
 ]
+_WAITS = re.compile(r'"wait_for"\s*:\s*\[|"tool_wait_ms"\s*:\s*"?[0.]*[1-9]')
 _HEAD_BYTES = 2048
 _OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{[^{]*"requests"\s*:\s*\[\s*\{')
-_decode_keys = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def detect(file: TraceFile) -> Format:
@@ -89,21 +93,20 @@ def detect(file: TraceFile) -> Format:
     if not text.lstrip().startswith("{"):
         raise InputError(f"{place}: not a trace: expected a JSON object, found {text.strip()[:40]!r}. {_CONVERT}")
     try:
-        keys = {key: value for key, value in _decode_keys(text).items() if is_given(value)}
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        fault: RowError = explain(error, text)
-        raise InputError(f"{file.place(line + fault.lines_in)}: {fault}") from None
+        keys = given_fields(text)
+    except RowError as error:
+        raise InputError(f"{file.place(line + error.lines_in)}: {error}") from None
     if b"agentic_mooncake" in bytes(keys.get("schema", b"")):
         return AGENTIC_V2
-    if bytes(keys.get("event", b"")).startswith(b"{"):
+    if b'"event_type"' in bytes(keys.get("event", b"")):
         return DYNAMO
-    found = next((outcome for telling, outcome in _BY_KEY if not telling.isdisjoint(keys)), None)
+    found = next((outcome for telling, outcome in _BY_KEYS if keys.keys() >= set(telling.split())), None)
     if found is None:
         raise InputError(f"{place}: no known trace format has the keys {list(keys)[:8]!r:.200}. {_CONVERT}")
     if not isinstance(found, Format):
         raise _refused(place, *found)
     if found is MOONCAKE and "request_id" in keys:
-        names_parents = any('"wait_for"' in row or '"tool_wait_ms"' in row for _, row in file.documents())
+        names_parents = any(_WAITS.search(row) for _, row in file.documents())
         return AGENTIC_V1 if names_parents else MOONCAKE
     return found
 

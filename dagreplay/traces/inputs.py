@@ -77,11 +77,19 @@ def _folder_files(folder: Path, reading: Reading) -> list[tuple[TraceFile, Forma
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}. Check its permissions.")
 
     paths = []
+    seen = {folder.resolve()}
+
+    def is_new(path: Path) -> bool:
+        """A link must not bring in a trace twice."""
+        real = Path(os.path.realpath(path))
+        if path.name.startswith((".", "__MACOSX")) or path.name.endswith(_SQLITE_SIDE_FILES) or real in seen:
+            return False
+        seen.add(real)
+        return True
+
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        paths += [
-            Path(parent, name) for name in names if not name.startswith(".") and not name.endswith(_SQLITE_SIDE_FILES)
-        ]
+        folders[:] = [name for name in sorted(folders) if is_new(Path(parent, name))]
+        paths += [path for name in sorted(names) if is_new(path := Path(parent, name))]
     found, skipped = [], []
     for path in sorted(paths, key=Path.as_posix):
         file = TraceFile(str(path), path)

@@ -80,6 +80,7 @@ class _Rows:
 def read_plain(files: Sequence[TraceFile], reading: Reading) -> Graph:
     rows = _Rows(reading)
     last_turn: dict[str, str] = {}
+    lone: set[str] = set()
     count = 0
 
     def parse(text: str) -> tuple[Request, Position]:
@@ -91,15 +92,22 @@ def read_plain(files: Sequence[TraceFile], reading: Reading) -> Graph:
         count += 1
         session_id = rows.scope + row.session_id if row.session_id else request_id
         previous = last_turn.get(session_id) if row.session_id else None
-        last_turn[session_id] = request_id
+        if row.session_id:
+            last_turn[session_id] = request_id
+        else:
+            lone.add(request_id)
         if previous is None and row.delay:
             raise RowError("a first turn has a delay, but nothing to count it from. Use timestamp instead.")
         edges = (Edge(parent, "completion", ms_to_ns(row.delay), "sequence") for parent in [previous] if parent)
         return rows.request(row, request_id, session_id, row.timestamp, edges)
 
+    drafts = [Draft(request, prompt, file, line) for file, line, (request, prompt) in reading.each(files, parse)]
     plays: dict[str, list[Draft]] = {}
-    for file, line, (request, prompt) in reading.each(files, parse):
-        plays.setdefault(request.session_id, []).append(Draft(request, prompt, file, line))
+    for draft in drafts:
+        play_id = draft.request.session_id
+        while draft.request.id in lone and (play_id in last_turn or play_id in plays):  # A session has its name.
+            play_id = f"request:{play_id}"
+        plays.setdefault(play_id, []).append(draft)
     return assemble(files, list(plays.items()), rows.builder, rows.block_tokens)
 
 
@@ -111,6 +119,8 @@ def read_agentic_v1(files: Sequence[TraceFile], reading: Reading) -> Graph:
         if row.request_id is None:
             raise RowError("the row has no 'request_id', which a file with wait_for needs. Add it.")
         parents = row.wait_for or []
+        if not parents and (row.delay or row.tool_wait_ms):
+            reading.note("a row that waits for nothing starts at its timestamp, and its delay is ignored.")
         relation: Relation = "join" if len(parents) > 1 else "sequence"
         delay_ns = ms_to_ns(row.delay) + ms_to_ns(row.tool_wait_ms)
         edges = (Edge(parent, "completion", delay_ns, relation) for parent in parents)

@@ -37,6 +37,14 @@ def is_given(value: Raw) -> bool:
     return value != ABSENT and value != _NULL
 
 
+def given_fields(text: str) -> dict[str, Raw]:
+    """An object's fields that are not null, undecoded."""
+    try:
+        return {key: value for key, value in _decode_object(text).items() if is_given(value)}
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise explain(error, text) from None
+
+
 class Schema(Struct, forbid_unknown_fields=True, gc=False):
     """One kind of JSON object in a trace file."""
 
@@ -68,14 +76,18 @@ class RowDecoder(Generic[Row]):
             raise explain(error, text) from None
         return row
 
-    def _tidy(self, value: Raw, expected: types.Type) -> object:
+    def _tidy(self, value: Raw, expected: types.Type, name: str = "") -> object:
         kinds = expected.types if isinstance(expected, types.UnionType) else (expected,)
         opener = bytes(memoryview(value)[:1])
         if opener == b"{" and (structs := [kind for kind in kinds if isinstance(kind, types.StructType)]):
             return self._tidy_object(_decode_object(value), structs)
+        choices = [choice for kind in kinds if isinstance(kind, types.LiteralType) for choice in kind.values]
+        if choices and msgspec.json.decode(value) not in choices:
+            shown = bytes(value)[:60].decode(errors="replace")
+            raise RowError(f"{name!r} is {shown}. Make it one of: {', '.join(map(str, choices))}.")
         if opener == b"[" and (lists := [kind for kind in kinds if isinstance(kind, types.ListType)]):
             return [self._tidy(item, lists[0].item_type) for item in _decode_array(value)]
-        if opener.isdigit() and any(isinstance(kind, types.StrType) for kind in kinds):
+        if (opener.isdigit() or opener == b"-") and any(isinstance(kind, types.StrType) for kind in kinds):
             return bytes(value).decode().removesuffix(".0")  # A data frame saves the id "7" as 7 or 7.0.
         return value
 
@@ -98,7 +110,7 @@ class RowDecoder(Generic[Row]):
                 continue
             if name not in expected:
                 self._ignore(key, schema, fields)
-            elif tidy.setdefault(name, item := self._tidy(value, expected[name])) != item:
+            elif tidy.setdefault(name, item := self._tidy(value, expected[name], name)) != item:
                 raise RowError(f"{name!r} and its alias are both given, and differ. Keep one.")
         return tidy
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Unpack
 
 import msgspec
+import numpy as np
 from msgspec import Raw
 
 from dagreplay.output import replacing
@@ -53,8 +54,9 @@ def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **optio
 
 def _play_lines(graph: Graph) -> Iterator[Iterator[bytes]]:
     tree = graph.prompts
-    # One file's ids stay as they are. Those of several scopes would collide, so they are numbered anew.
-    span_ids = tree.hash_ids if set(tree.scope) == {FILE_SCOPE} else tree.block_numbers
+    # One file's ids stay as they are, if each names one block. Otherwise they would collide, so they are numbered anew.
+    distinct = set(tree.scope) == {FILE_SCOPE} and len(np.unique(tree.ids)) == len(tree.ids)
+    span_ids = tree.hash_ids if distinct else tree.block_numbers
 
     def line(index: int, ordinal: int) -> bytes:
         request = graph.requests[index]

@@ -19,6 +19,8 @@ TAMPERING = {
     "recorded 2 times": lambda records: records.update(again=records["b:child:000"]),
     "not in the trace": lambda records: records.update(extra={**records["b:child:000"], "request_id": "extra"}),
     "was cancelled, but": lambda records: records["a:background:000"].update(status="cancelled"),
+    "is ok, but has an error": lambda records: records["a:root:002"].update(http_status=500),
+    "not marked as a mismatch": lambda records: records["a:root:002"].update(usage_completion_tokens=99),
     "its gate is": lambda records: records["a:root:002"].update(gated_by="a:child:000"),
     "b:root:000: started 1000000 ns early": lambda records: shift(records["a:background:000"], 1, "end"),
     "without the completion of a:child:001": lambda records: records["a:child:001"].update(status="error"),

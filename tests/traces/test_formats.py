@@ -20,6 +20,25 @@ def test_mooncake_turns_wait_for_the_previous_one_and_plays_keep_file_order():
     assert floors_ms(trace) == [1000, 1200, 900]
 
 
+def test_null_and_extra_fields_do_not_change_the_format():
+    extra = {
+        "wait_for": None,
+        "tool_wait_ms": 0,
+        "agent_id": "x",
+        "chat_id": 1,
+        "turns": 2,
+        "metrics": {},
+        "event_type": "call",
+    }
+    trace = load([{**line, **extra, "request_id": name} for name, line in zip("abc", SAMPLES["mooncake"], strict=True)])
+    assert edges_of(trace)["c"] == [("a", "sequence", "completion", 40)]
+
+
+def test_a_lone_request_is_not_part_of_a_session_that_has_its_name():
+    lengths = {"input_length": 9, "output_length": 3, "hash_ids": [1]}
+    assert len(load([{"request_id": 1, **lengths}, {"request_id": 2, "session_id": 1, **lengths}]).graph.plays) == 2
+
+
 def test_block_size_is_an_option_for_headerless_files():
     assert (
         load([{"input_length": 128, "output_length": 1, "hash_ids": [1, 2]}], block_size=64).graph.prompts.block_tokens

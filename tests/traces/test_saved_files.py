@@ -102,6 +102,7 @@ def test_stray_files_in_a_folder_change_nothing():
         "play.json~": as_text(SAMPLES["weka"]),
     }.items():
         Path("folder", name).write_text(content)
+    Path("folder/latest").symlink_to("inner")
     assert as_v2("folder") == clean
 
 

@@ -78,6 +78,20 @@ def test_the_deepest_fork_continues_a_chain_and_the_others_move_to_its_tail():
     assert ("w:outer:1", "spawn", "dispatch", 500) in edges_of(trace)["w:outer:2"]
 
 
+def test_a_call_without_ids_keeps_its_place_in_time_across_a_seam():
+    edges = edges_of(lowered(call(0, [1, 2]), call(10, [1, 3]), call(12, [9], model="other"), call(20, [])))
+    assert [item[0] for name in ("w:outer:1", "w:outer:3") for item in edges[name] if item[1] == "sequence"] == [
+        "w:outer:0",
+        "w:outer:1",
+    ]
+
+
+def test_a_play_past_the_limit_of_forks_is_refused(monkeypatch):
+    monkeypatch.setattr("dagreplay.traces.weka.streams.MAX_FORKS", 5)
+    with pytest.raises(dagreplay.InputError, match=r"play\.json:1: play 'w' is too tangled"):
+        lowered(*(call(turn, [1, 10 + turn]) for turn in range(9)))
+
+
 def test_an_unrelated_worker_with_no_other_edge_is_spawned_by_the_main_stream():
     edges = edges_of(lowered(call(0, [1], took=10), call(1, [5], took=1), call(20, [1, 2])))
     assert edges["w:outer:1"] == [("w:outer:0", "spawn", "dispatch", 1000)]

@@ -5,8 +5,10 @@ from itertools import pairwise
 import attrs
 
 from dagreplay.traces.weka.call import EPSILON_S, Call
-from dagreplay.traces.weka.streams import Chain, split_streams
+from dagreplay.traces.weka.streams import Chain, TooTangledError, split_streams
 from graphcore.tree_builder import TreeBuilder
+
+MAX_EDGES = 1_000_000
 
 
 @attrs.frozen
@@ -64,6 +66,7 @@ def _add_barriers(scope: list[Call]) -> None:
     """Keeps the recorded order between streams: a call waits for what had ended when it started."""
     unfinished = sorted(scope, key=lambda call: call.end_s, reverse=True)
     latest: dict[str, Call] = {}
+    edges = 0
     for call in sorted(scope, key=lambda call: call.start_s):
         not_earlier = []
         while unfinished and unfinished[-1].ended_by(call):
@@ -79,3 +82,5 @@ def _add_barriers(scope: list[Call]) -> None:
             for done in candidates:
                 if not (done.start_s < newest.start_s and done.ended_by(newest)):
                     call.wait_for(done, "replay_barrier")
+        if (edges := edges + len(call.edges)) > MAX_EDGES:
+            raise TooTangledError(f"its parallel sessions need over {MAX_EDGES:,} edges")

@@ -24,6 +24,7 @@ from dagreplay.traces.schema import (
 )
 from dagreplay.traces.weka.call import EPSILON_S, Call
 from dagreplay.traces.weka.edges import Subagent, link_play
+from dagreplay.traces.weka.streams import TooTangledError
 from graphcore.errors import InputError
 from graphcore.graph import Graph, Request
 from graphcore.tree_builder import TreeBuilder
@@ -110,7 +111,12 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         if play.id in first_place:
             raise InputError(f"{place}: play id {play.id!r} is also at {first_place[play.id]}. Rename or remove one.")
         first_place[play.id] = place
-        lowered.append((play.id, _lower(play, relative, tree, file, line)))
+        try:
+            lowered.append((play.id, _lower(play, relative, tree, file, line)))
+        except TooTangledError as error:
+            raise InputError(
+                f"{place}: play {play.id!r} is too tangled: {error}. Split it into several plays."
+            ) from None
     return assemble(files, lowered, tree, block_tokens)
 
 

@@ -7,8 +7,13 @@ import attrs
 from dagreplay.traces.weka.call import EPSILON_S, Call
 from graphcore.tree_builder import TreeBuilder
 
+MAX_FORKS = 3000
 _PREAMBLE_MAX_OUTPUT = 64
 _SEAM_MAX_GAP_S = 3600
+
+
+class TooTangledError(Exception):
+    """Lowering compares every call with every stream, so their number is bounded."""
 
 
 @attrs.define(eq=False)
@@ -19,6 +24,8 @@ class Chain:
     source: Call | None = None
     """The call from whose history it forked."""
     depth: int = 0
+    shared_with_latest: int = 0
+    """How many ids its tail shares with the latest call that has any."""
 
 
 def split_streams(scope: list[Call], tree: TreeBuilder) -> list[Chain]:
@@ -26,9 +33,10 @@ def split_streams(scope: list[Call], tree: TreeBuilder) -> list[Chain]:
     calls = sorted(scope, key=lambda call: call.order)
     preamble = [calls.pop(0)] if _opens_with_preamble(calls, tree) else []
     chains = _mend_seams(_grow_chains(calls, tree), tree)
+    for chain in chains:  # A seam may have appended calls that come before the chain's calls without ids.
+        chain.calls.sort(key=lambda call: call.order)
     chains.sort(key=lambda chain: chain.calls[0].order)
-    if preamble:
-        chains[0].calls = sorted(preamble + chains[0].calls, key=lambda call: call.order)
+    chains[0].calls[:0] = preamble
     return chains
 
 
@@ -45,21 +53,31 @@ def _opens_with_preamble(calls: list[Call], tree: TreeBuilder) -> bool:
 
 def _grow_chains(calls: list[Call], tree: TreeBuilder) -> list[Chain]:
     chains = [Chain([])]
+    latest = None
     for call in calls:
-        chain = chains[0] if not call.id_count or chains[0].tail is None else _chain_for(call, chains, tree)
+        chain = _chain_for(call, latest, chains, tree) if call.id_count and latest else chains[0]
         chain.calls.append(call)
         if call.id_count:
-            chain.tail = call
+            chain.tail = latest = call
+            chain.shared_with_latest = call.id_count
+        if len(chains) > MAX_FORKS:
+            raise TooTangledError(f"its history forks over {MAX_FORKS:,} times")
     return chains
 
 
-def _chain_for(call: Call, chains: list[Chain], tree: TreeBuilder) -> Chain:
+def _chain_for(call: Call, latest: Call, chains: list[Chain], tree: TreeBuilder) -> Chain:
     extended, extended_ids = None, 0
     source, source_rank = None, (0, 0)
+    with_latest = tree.shared_depth(latest.ids, call.ids)
     for chain in chains:  # Oldest first, so only a better one replaces it.
         tail = chain.tail
         assert tail is not None
-        shared, tail_ids = tree.shared_depth(tail.ids, call.ids), tail.id_count
+        # Unless the two leave the latest call at one place, they part where the first of them leaves it.
+        if chain.shared_with_latest == with_latest:
+            chain.shared_with_latest = tree.shared_depth(tail.ids, call.ids)
+        elif chain.shared_with_latest > with_latest:
+            chain.shared_with_latest = with_latest
+        shared, tail_ids = chain.shared_with_latest, tail.ids[1]
         if shared == tail_ids > extended_ids and tail.model == call.model and tail.ended_by(call):
             extended, extended_ids = chain, tail_ids
         if shared and (shared, tail_ids) > source_rank:
