@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dagreplay.analysis.comparison import Comparison, compare
     from dagreplay.analysis.explanation import Explanation, explain
-    from dagreplay.planning.calibration import Calibration, calibrate
+    from dagreplay.planning.calibration import calibrate
+    from dagreplay.planning.calibration_result import Calibration
     from dagreplay.planning.sweep_result import Sweep, load_sweep
     from dagreplay.planning.sweeping import sweep
     from dagreplay.recording.journal import Dependency, Journal
@@ -67,7 +68,8 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "dagreplay.analysis.comparison": ("Comparison", "compare"),
     "dagreplay.analysis.explanation": ("Explanation", "explain"),
-    "dagreplay.planning.calibration": ("Calibration", "calibrate"),
+    "dagreplay.planning.calibration": ("calibrate",),
+    "dagreplay.planning.calibration_result": ("Calibration",),
     "dagreplay.planning.sweep_result": ("Sweep", "load_sweep"),
     "dagreplay.planning.sweeping": ("sweep",),
     "dagreplay.recording.journal": ("Dependency", "Journal"),

@@ -22,6 +22,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def html_text(text: str) -> str:
+    return html.escape(printable(text))
+
+
 def format_duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
@@ -57,6 +61,8 @@ class Table:
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     notes: Sequence[str] = ()
+    optional: Sequence[str] = ()
+    """Columns that a narrow terminal may leave out, the least important first."""
 
     def _right_aligned(self) -> list[bool]:
         columns = zip(*self.rows, strict=True)
@@ -66,33 +72,46 @@ class Table:
         from rich.table import Table as Grid
         from rich.text import Text
 
+        def say(text: str, style: str = "") -> None:
+            console.print(Text(printable(text), style), soft_wrap=not console.is_terminal)
+
         if self.title:
-            console.print(Text(printable(self.title), "bold"), soft_wrap=True)
+            say(self.title, "bold")
         if self.rows:
             grid = Grid(box=None, show_header=bool(self.header), pad_edge=False, header_style="dim")
-            for number, right in enumerate(self._right_aligned()):
+            shown, numeric = self._columns_within(console.width), self._right_aligned()
+            for number in shown:
                 name = Text(printable(self.header[number]) if self.header else "")
-                grid.add_column(name, justify="right" if right else "left", overflow="fold")
+                grid.add_column(
+                    name, justify="right" if numeric[number] else "left", overflow="fold", no_wrap=numeric[number]
+                )
             for row in self.rows:
-                grid.add_row(*(Text(printable(cell)) for cell in row))
+                grid.add_row(*(Text(printable(row[number])) for number in shown))
             console.print(grid)
         for note in self.notes:
-            console.print(Text(printable(note)), soft_wrap=True)
+            say(note)
+
+    def _columns_within(self, width: int) -> list[int]:
+        lines = [self.header, *self.rows] if self.header else self.rows
+        widths = {number: 2 + max(map(len, column)) for number, column in enumerate(zip(*lines, strict=True))}
+        for name in self.optional:
+            if sum(widths.values()) > width + 2 and name in self.header:
+                del widths[self.header.index(name)]
+        return list(widths)
 
     def html(self) -> str:
-        def escaped(text: str) -> str:
-            return html.escape(printable(text))
-
         def line(tag: str, cells: Sequence[str]) -> str:
             aligned = zip(cells, sides, strict=False)
-            return "<tr>" + "".join(f'<{tag} style="text-align:{s}">{escaped(c)}</{tag}>' for c, s in aligned) + "</tr>"
+            return (
+                "<tr>" + "".join(f'<{tag} style="text-align:{s}">{html_text(c)}</{tag}>' for c, s in aligned) + "</tr>"
+            )
 
         sides = ["right" if right else "left" for right in self._right_aligned()]
-        parts = [f"<h4>{escaped(self.title)}</h4>"] if self.title else []
+        parts = [f"<h4>{html_text(self.title)}</h4>"] if self.title else []
         if self.rows:
             head = line("th", self.header) if self.header else ""
             parts += ["<table>", head, *(line("td", row) for row in self.rows), "</table>"]
-        return "".join([*parts, *(f"<p>{escaped(note)}</p>" for note in self.notes)])
+        return "".join([*parts, *(f"<p>{html_text(note)}</p>" for note in self.notes)])
 
 
 def print_tables(tables: Sequence[Table], file: StringIO | None = None) -> None:

@@ -19,13 +19,17 @@ def create(path: Path, *, private: bool = False, buffering: int = -1) -> BinaryI
     return open(path, "xb", buffering=buffering, opener=lambda name, flags: os.open(name, flags, mode))
 
 
-@contextmanager
-def replacing(path: Path, *, overwrite: bool = True, private: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is written."""
+def require_writable(path: Path, *, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Name a file to write.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
+
+
+@contextmanager
+def replacing(path: Path, *, overwrite: bool = True, private: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is written."""
+    require_writable(path, overwrite=overwrite)
     target = path.resolve()
     draft = target.with_name(f".{secrets.token_hex(6)}.part")
     try:

@@ -185,6 +185,8 @@ class Engine:
                 continue
             if record is not None and (start_ns := slot.dispatch_ns or record.start_perf_ns):
                 record.start_perf_ns, record.end_perf_ns = start_ns, max(now_ns, start_ns)
+                if (record.first_token_perf_ns or 0) > now_ns:  # A model may know it ahead of time.
+                    record.first_token_perf_ns = None
             self._give_up(slot, "cancelled", reason)
         for owner in list(self._open_plays.values()):
             self._close(owner)

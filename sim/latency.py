@@ -112,6 +112,8 @@ class LatencyServer:
     def submit(self, release: Release) -> _TimedReply:
         reply = _TimedReply(release, self._clock.now_ns, self._timer(release.request))
         release.record.replica = 0
+        if release.request.output_length and reply.timing[0] is not None:  # Now, so that a cut-off does not lose it.
+            release.record.first_token_perf_ns = reply.start_ns + reply.timing[0]
         self._clock.call_at(reply.start_ns + reply.timing[2], STEP_END, self._end, reply)
         return reply
 
@@ -120,12 +122,10 @@ class LatencyServer:
 
     def _end(self, reply: _TimedReply) -> None:
         request, record, start_ns = reply.release.request, reply.release.record, reply.start_ns
-        first_ns, last_ns, end_ns, error = reply.timing
+        _, last_ns, end_ns, error = reply.timing
         record.end_perf_ns = start_ns + end_ns
         if error:
             record.status, record.error = "error", error
         else:
             succeed(record, request, start_ns + last_ns)
-            if request.output_length and first_ns is not None:
-                record.first_token_perf_ns = start_ns + first_ns
         self._finish(record)

@@ -144,7 +144,8 @@ class Comparison(Displayable):
                     yield prefix + key, value
 
         first, second = (
-            dict(flat(run.manifest.options | run.manifest.server)) for run in (self.runs[0], self.runs[-1])
+            dict(flat(run.manifest.options)) | {f"server {key}": value for key, value in flat(run.manifest.server)}
+            for run in (self.runs[0], self.runs[-1])
         )
         return ((key, value, second[key]) for key, value in first.items() if second.get(key, value) != value)
 
@@ -199,6 +200,8 @@ def _joined(first: Run, second: Run) -> pl.DataFrame:
         for side, run in (("a", first), ("b", second))
     )
     joined = a.join(b.drop("play_id"), on="request_id", maintain_order="left")
+    if empty := [run for run in (first, second) if run.records.is_empty()]:
+        raise InputError(f"{empty[0].folder} has no records: it was stopped before any request ended. Run it again.")
     unrelated = f"{first.folder} and {second.folder} are runs of unrelated traces"
     remedy = "Compare two runs of one trace."
     if len(joined) <= _RELATED_SHARE * min(len(a), len(b)):

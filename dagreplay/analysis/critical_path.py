@@ -86,7 +86,7 @@ def _parts() -> dict[str, pl.Expr]:
         .then(end)
         .otherwise(first)
     )
-    last = pl.coalesce(last, first)
+    last = pl.when(pl.col("status") == "ok").then(pl.coalesce(last, first)).otherwise(end)  # A cut stream has no tail.
     wait = due - pl.when(gate == "completion").then(end.shift()).otherwise(start.shift())
     return {
         "queueing": pl.when(served & first.is_not_null()).then(queued),

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import polars as pl
 
-from dagreplay.analysis.critical_path import PARTS, critical_steps, part_labels, play_parts
+from dagreplay.analysis.critical_path import critical_steps, part_labels, play_parts
 from dagreplay.display import Displayable, Table, format_ns, format_share
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import PROMPT_PART_LABELS
@@ -65,7 +65,7 @@ def _parts_table(run: Run, title: str, parts_ns: dict[str, int], duration_ns: in
         for part, label in part_labels(run).items()
         if parts_ns[part] or part != "unsplit"
     ]
-    notes = [] if run.manifest.complete else [run.manifest.verdict]
+    notes = [run.manifest.verdict] if run.exit_code or run.manifest.cut_off else []
     return Table(
         title=title, header=("part", "time", "share"), rows=[*rows, ("total", format_ns(duration_ns), "")], notes=notes
     )
@@ -122,7 +122,7 @@ def _explain_play(run: Run, play_id: str, records: pl.DataFrame) -> Explanation:
         _parts_table(run, f"Play {play_id}", parts_ns, totals["duration_ns"]),
         Table(
             title=f"Critical path{shown}",
-            header=("request", "gate", *map(PARTS.__getitem__, used)),
+            header=("request", "gate", *(part_labels(run)[part] for part in used)),
             rows=rows,
             notes=notes,
         ),

@@ -7,17 +7,16 @@ run, where the truth is known, and what it gets wrong there is taken off the est
 from bisect import bisect_left
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
 import msgspec
 import numpy as np
 import polars as pl
 
-from dagreplay.display import Displayable, Table, format_share
-from dagreplay.output import replacing
+from dagreplay.output import replacing, require_writable
+from dagreplay.planning.calibration_result import REPLAYS, Calibration
 from dagreplay.planning.step_fit import Solver, as_step
-from dagreplay.planning.step_regression import COEFFICIENTS, equations
+from dagreplay.planning.step_regression import equations
 from dagreplay.progress import progress_bar
 from dagreplay.replay.server_file import ServerLike, Settings, load_scenario, to_toml
 from dagreplay.runs.frames import schema_of
@@ -33,84 +32,10 @@ from sim.config import Batching, Step
 from sim.driver import ORIGIN_NS, simulate_graph
 from sim.scenario import Scenario
 
-MAX_ERROR = 0.25
 _HELD_OUT_EVERY = 4
 _ROUNDS, _ROUNDS_AVERAGED = 16, 8
 _REQUESTS_USED = 10_000
 _FEWEST_REQUESTS = 6
-_REPLAYS = {"observed_starts": "at the observed starts", "whole_trace": "replaying the trace"}
-
-
-@attrs.frozen(repr=False)
-class Calibration(Displayable):
-    config: Batching
-    base: Step
-    undetermined: list[str]
-    held_out: dict[str, dict[str, float]]
-    notes: list[str]
-    path: Path | None = None
-
-    @property
-    def server(self) -> dict[str, Any]:
-        """The fitted server, for `simulate`, `sweep` or `serve`."""
-        return dict(msgspec.to_builtins(self.config))
-
-    @property
-    def error(self) -> float:
-        """The median relative error in request latency on the held-out plays, in the better of two replays.
-
-        Even exact coefficients can score badly in one. At the observed starts, a saturated server's queue drifts;
-        replaying the trace, requests meet other neighbours than they did.
-        """
-        return min(errors["median_latency_error"] for errors in self.held_out.values())
-
-    @property
-    def exit_code(self) -> int:
-        return int(self.error > MAX_ERROR)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "passed": not self.exit_code,
-            "error": self.error,
-            "step": self.server["step"],
-            "undetermined": self.undetermined,
-            "held_out": self.held_out,
-            "notes": self.notes,
-            "path": self.path and str(self.path),
-        }
-
-    def tables(self) -> list[Table]:
-        rows = [
-            (
-                name,
-                *(f"{getattr(step, name):.4g}" for step in (self.base, self.config.step)),
-                "not determined by this run" * (name in self.undetermined),
-            )
-            for name in COEFFICIENTS
-        ]
-        errors = [
-            (
-                label,
-                format_share(self.held_out[name]["median_latency_error"]),
-                *(f"{self.held_out[name][key]:+.1%}" for key in ("mean_latency_error", "mean_ttft_error")),
-            )
-            for name, label in _REPLAYS.items()
-        ]
-        held = self.held_out["observed_starts"]
-        if self.exit_code:
-            verdict = f"FAILED: the error is over {MAX_ERROR:.0%}, so nothing was written. Check the base file."
-        else:
-            verdict = f"OK: wrote {self.path}" if self.path else "OK"
-        return [
-            Table(header=("coefficient", "base", "fit", ""), rows=rows),
-            Table(
-                title=f"Error on {held['requests']:,} requests of {held['plays']:,} held-out plays",
-                header=("", "median, in latency", "in mean latency", "in mean TTFT"),
-                rows=errors,
-                notes=self.notes,
-            ),
-            Table(title=verdict),
-        ]
 
 
 def calibrate(
@@ -128,8 +53,8 @@ def calibrate(
     base = load_scenario(server, settings).config
     if not isinstance(base, Batching):
         raise InputError("Only the batching model has step coefficients. Give --server a preset or a batching file.")
-    if out is not None and Path(out).exists() and not overwrite:
-        raise InputError(f"{out} exists. Choose another name, or pass --overwrite.")
+    if out is not None:
+        require_writable(Path(out), overwrite=overwrite)
     calibration = _Calibrator(load_run(run), base).fit()
     if out is None or calibration.exit_code:
         return calibration
@@ -194,6 +119,11 @@ class _Calibrator:
         until_ms = observed.filter(pl.col("play_id").is_in(play_ids))["last"].max()
         observed = observed.filter(pl.col("start") <= until_ms)
         self._arrivals = _on_observed_arrivals(run.graph, observed)
+        if oversize := self._arrivals.describe_oversize(base.largest_request_tokens):
+            too_few = oversize.partition(". ")[0]
+            raise InputError(
+                f"The base is smaller than the server that ran. {too_few}. Raise context_tokens or kv_blocks."
+            )
         self._observed = self._completed(observed)
 
     def fit(self) -> Calibration:
@@ -209,9 +139,7 @@ class _Calibrator:
                 show(done)
         fitted = np.mean(estimates[-_ROUNDS_AVERAGED:], axis=0)
         config = msgspec.structs.replace(self._base, step=as_step(fitted))
-        held_out = {
-            name: self._errors(self._replayed(config.step, as_graph=name == "whole_trace")) for name in _REPLAYS
-        }
+        held_out = {name: self._errors(self._replayed(config.step, as_graph=name == "whole_trace")) for name in REPLAYS}
         return Calibration(config, self._base.step, solver.undetermined(fitted), held_out, self._notes)
 
     def _marked(self, requests: pl.DataFrame) -> pl.DataFrame:
@@ -253,9 +181,7 @@ class _Calibrator:
 
     def _require_some(self, simulated: pl.DataFrame) -> pl.DataFrame:
         if simulated.is_empty():
-            raise InputError(
-                "No request of the run succeeds on the base server. Raise its kv_blocks or context_tokens."
-            )
+            raise InputError("Too little of the run finished before it was cut off. Calibrate on a longer one.")
         return simulated
 
     def _errors(self, predicted: pl.DataFrame) -> dict[str, float]:

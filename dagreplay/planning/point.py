@@ -22,6 +22,7 @@ from graphcore.errors import InputError, require_amount
 from graphcore.graph import Graph
 from graphcore.options import Ending, ReplayOptions
 from graphcore.transforms import TraceOptions, apply_options
+from graphcore.units import NS_PER_MS, NS_PER_S
 from sim.driver import ORIGIN_NS, simulate_graph
 from sim.scenario import Scenario
 
@@ -100,11 +101,10 @@ def _row(tally: Tally, point: Point, ending: Ending) -> Row:
     counted, measured = counts(tally, ending), metrics(tally, ORIGIN_NS, lanes, ending)
     window = measured["all_lanes_busy"] or measured
     until_ns = busy_until_ns(tally, lanes, ending) or np.inf
-    ok, cancelled, start_ns = tally.has_status("ok"), tally.has_status("cancelled"), tally.columns["start_perf_ns"]
+    start_ns = tally.columns["start_perf_ns"]
     # Judged by their start, since leaving out what ends after the window would leave out the slowest.
     plays = admitted_plays(tally) & (start_ns[tally.lead_index] <= until_ns)
-    requests = ((start_ns <= until_ns) & ~cancelled) | (tally.has_status("skipped") & plays[tally.play_number])
-    plays &= ~np.logical_or.reduceat(cancelled, tally.first_index)
+    requests = (start_ns <= until_ns) | (tally.has_status("skipped") & plays[tally.play_number])
     per_request, play_s = request_metrics_ms(tally), play_times_ms(tally) / 1000
     failures = counted["errors"] + counted["timeouts"] + counted["skipped"] + counted["unreplayable"]
     row: Row = {
@@ -126,22 +126,39 @@ def _row(tally: Tally, point: Point, ending: Ending) -> Row:
         row |= {f"{name}_{statistic}_{unit}": found.get(statistic) for statistic in ("mean", "p50", "p90", "p99")}
     if not targets:
         return row
-    # Goodput is AIPerf's: a metric that a request lacks fails. Attainment excuses a reply too short to have it.
-    good, kept = ok.copy(), ok.copy()
-    for name, limit, needs_tokens in (("ttft_ms", targets.ttft_ms, 1), ("itl_ms", targets.itl_ms, 2)):
-        if limit:
-            good &= per_request[name] <= limit
-            kept &= (per_request[name] <= limit) | (tally.columns["usage_completion_tokens"] < needs_tokens)
-    shares = [_share(kept, requests)]
-    if targets.play_time_s:
-        good &= (play_s <= targets.play_time_s)[tally.play_number]
-        shares.append(_share(play_s <= targets.play_time_s, plays))
-    in_window = int((good & (tally.columns["end_perf_ns"] <= until_ns)).sum())
+    # Goodput is AIPerf's: a metric that a request lacks fails.
+    good = tally.has_status("ok") & (tally.columns["end_perf_ns"] <= until_ns)
+    for limit, values in (
+        (targets.ttft_ms, per_request["ttft_ms"]),
+        (targets.itl_ms, per_request["itl_ms"]),
+        (targets.play_time_s, play_s[tally.play_number]),
+    ):
+        good &= values <= limit if limit else True
+    attainment = _attainment(tally, targets, ending, requests, plays)
     return row | {
-        "goodput_per_s": in_window / window["duration_s"] if window["duration_s"] else None,
-        "attainment": min(shares),
-        "meets_targets": min(shares) >= targets.attainment,
+        "goodput_per_s": int(good.sum()) / window["duration_s"] if window["duration_s"] else None,
+        "attainment": attainment,
+        "meets_targets": attainment >= targets.attainment,
     }
+
+
+def _attainment(tally: Tally, targets: Targets, ending: Ending, requests: Mask, plays: Mask) -> float:
+    """A reply too short to have a metric is excused from it, and so is what a cut-off left no time to judge."""
+    column, cancelled = tally.columns, tally.has_status("cancelled")
+    start_ns, tokens = column["start_perf_ns"], column["usage_completion_tokens"]
+    end_ns = ending.cut_off.at_perf_ns if ending.cut_off else np.inf
+    met = tally.has_status("ok") | cancelled
+    if targets.ttft_ms:
+        met &= (column["first_token_perf_ns"] - start_ns <= targets.ttft_ms * NS_PER_MS) | (tokens == 0)
+        requests = requests & ~(start_ns > end_ns - targets.ttft_ms * NS_PER_MS)
+    else:
+        requests = requests & ~cancelled
+    if targets.itl_ms:
+        met &= (request_metrics_ms(tally)["itl_ms"] <= targets.itl_ms) | (tokens < 2) | cancelled
+    if not targets.play_time_s:
+        return _share(met, requests)
+    plays = plays & (start_ns[tally.lead_index] <= end_ns - targets.play_time_s * NS_PER_S)
+    return min(_share(met, requests), _share(play_times_ms(tally) <= 1000 * targets.play_time_s, plays))
 
 
 def _share(met: Mask, among: Mask) -> float:

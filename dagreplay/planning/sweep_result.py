@@ -1,68 +1,22 @@
-"""A sweep's folder, its table and its answers."""
+"""A sweep, opened."""
 
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import msgspec
-from msgspec import Struct
 
 from dagreplay.display import Displayable, Table, format_duration, format_ms, format_number, format_share
-from dagreplay.planning.point import PLAYS_PER_LANE, Row, Targets
+from dagreplay.planning.answers import Answer, answers, more_plays
+from dagreplay.planning.point import Row, Targets
+from dagreplay.planning.sweep_folder import Axis, SweepManifest, point_key, read_manifest, read_points
+from dagreplay.runs.summary import FLOOR_BOUND_SHARE
 from dagreplay.traces.trace import PathLike
-from graphcore.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl
     from plotly.graph_objects import Figure
-
-FORMAT_VERSION = 1
-SWEEP_MANIFEST, POINTS, CSV = "sweep.json", "points.jsonl", "sweep.csv"
-Axis = Literal["lanes", "replicas"]
-Values = dict[str, Any]
-
-
-class SweepManifest(Struct, kw_only=True):
-    format_version: int = FORMAT_VERSION
-    dagreplay_version: str
-    trace_digest: str
-    plays: int
-    options: dict[str, Any]
-    server: dict[str, Any]
-    targets: dict[str, float | None]
-    vary: dict[str, list[Any]]
-    find: Axis | None
-    complete: bool = False
-    points: list[Values] = []
-    """Those that the table holds, in its order."""
-
-
-class StoredPoint(Struct):
-    """One line of points.jsonl, which is what lets a sweep resume."""
-
-    values: Values
-    row: Row
-
-
-def point_key(values: Values) -> bytes:
-    return msgspec.json.encode(values, order="sorted")
-
-
-def read_points(folder: Path) -> dict[bytes, StoredPoint]:
-    content = (folder / POINTS).read_bytes() if (folder / POINTS).exists() else b""
-    try:
-        points = msgspec.json.Decoder(StoredPoint).decode_lines(content[: content.rfind(b"\n") + 1])
-    except msgspec.DecodeError as error:
-        raise InputError(f"{folder / POINTS}: is damaged ({error}). Start again with --overwrite.") from None
-    return {point_key(point.values): point for point in points}
-
-
-@attrs.frozen
-class Answer:
-    given: Values
-    value: int | None
-    text: str
 
 
 class Sweep(Displayable):
@@ -96,12 +50,7 @@ class Sweep(Displayable):
     @property
     def answers(self) -> list[Answer]:
         """The most lanes or fewest replicas that meet the targets, for each combination of the other keys."""
-        if not (self.targets and self.axis):
-            return []
-        groups: dict[bytes, list[Row]] = {}
-        for row in self.rows:
-            groups.setdefault(point_key(self._others(row)), []).append(row)
-        return [self._answer(rows) for rows in groups.values()]
+        return answers(self.rows, self.keys, self.axis, self.manifest) if self.targets and self.axis else []
 
     @property
     def exit_code(self) -> int:
@@ -139,7 +88,13 @@ class Sweep(Displayable):
             for row in self.rows
         ]
         header = (*self.keys, *(title for title, _ in columns.values()), "")
-        points = Table(title=f"Sweep in {self.folder}", header=header, rows=rows, notes=self._notes())
+        points = Table(
+            title=f"Sweep in {self.folder}",
+            header=header,
+            rows=rows,
+            notes=self._notes(),
+            optional=("duration", "play p90", "reuse", "req/s", "ITL p90", "goodput"),
+        )
         return [points, *([Table(notes=[answer.text for answer in self.answers])] if self.answers else [])]
 
     def _notes(self) -> list[str]:
@@ -147,55 +102,18 @@ class Sweep(Displayable):
         notes += dict.fromkeys(row["error"] for row in self.rows if row["error"])
         if lanes := [row.get("lanes") or self.manifest.options["lanes"] for row in self.rows if row.get("underloaded")]:
             notes.append(
-                f"Underloaded points have fewer than twice as many plays as lanes. {self._more_plays(max(lanes))}"
+                "Underloaded points have fewer than twice as many plays as lanes. "
+                f"{more_plays(max(lanes), self.manifest)}"
             )
-        if any((row.get("floor_gated_share") or 0) > 0.5 for row in self.rows):
+        if any((row.get("floor_gated_share") or 0) > FLOOR_BOUND_SHARE for row in self.rows):
             notes.append("The recording sets the pace of some points. To let the server set it, use --floors roots.")
         return notes
-
-    def _more_plays(self, lanes: int) -> str:
-        copies = -(-PLAYS_PER_LANE * lanes // self.manifest.plays) * (self.manifest.options["repeat"] or 1)
-        return f"To judge {lanes:,} lanes, use --repeat {copies}."
-
-    def _others(self, row: Row) -> Values:
-        return {key: row[key] for key in self.keys if key != self.axis}
-
-    def _answer(self, rows: list[Row]) -> Answer:
-        given, axis = self._others(rows[0]), self.axis or ""
-        prefix = f"{', '.join(f'{key}={value}' for key, value in given.items())}. " if given else ""
-        judged = [row for row in rows if not row.get("underloaded")]
-        good = [row[axis] for row in judged if row.get("meets_targets")]
-        if not judged:
-            lanes = min(row.get("lanes") or self.manifest.options["lanes"] for row in rows)
-            return Answer(
-                given, None, f"{prefix}No answer, since every point is underloaded. {self._more_plays(lanes)}"
-            )
-        if not good:
-            best = max(row.get("attainment") or 0 for row in judged)
-            return Answer(given, None, f"{prefix}No point meets the targets; the best attainment is {best:.1%}.")
-        if axis == "replicas":
-            return Answer(given, min(good), f"{prefix}The fewest replicas that meet the targets: {min(good):,}.")
-        text = f"{prefix}The most lanes that meet the targets: {max(good):,}."
-        if max(good) == max(row[axis] for row in judged):
-            capped = 2 * PLAYS_PER_LANE * max(good) > self.manifest.plays
-            text += " More may too. " + (self._more_plays(2 * max(good)) if capped else "Try --find lanes.")
-        return Answer(given, max(good), text)
 
 
 def _remark(row: Row) -> str:
     if row["status"] != "ok":
         return str(row["status"])
-    return "underloaded" if row["underloaded"] else "meets" if row.get("meets_targets") else ""
-
-
-def read_manifest(folder: Path) -> SweepManifest:
-    try:
-        manifest = msgspec.json.decode((folder / SWEEP_MANIFEST).read_bytes(), type=SweepManifest)
-    except (OSError, msgspec.DecodeError) as error:
-        raise InputError(f"{folder}: not a readable sweep folder ({error}). Name the --out of a sweep.") from None
-    if manifest.format_version != FORMAT_VERSION:
-        raise InputError(f"{folder}: has format version {manifest.format_version}. Upgrade dagreplay.")
-    return manifest
+    return "underloaded" if row["underloaded"] else {True: "meets", False: "misses", None: ""}[row.get("meets_targets")]
 
 
 def load_sweep(folder: PathLike) -> Sweep:

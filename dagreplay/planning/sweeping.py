@@ -5,6 +5,7 @@ import math
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -16,32 +17,34 @@ from dagreplay.output import replacing
 from dagreplay.planning.local_cores import LocalPool, Pool
 from dagreplay.planning.point import PLAYS_PER_LANE, Point, Row, Targets
 from dagreplay.planning.search import Search, find_edge
-from dagreplay.planning.sweep_result import (
+from dagreplay.planning.sweep_folder import (
     CSV,
     POINTS,
-    SWEEP_MANIFEST,
     Axis,
     StoredPoint,
-    Sweep,
     SweepManifest,
     Values,
     point_key,
-    read_manifest,
+    prepare_folder,
     read_points,
+    write_manifest,
 )
+from dagreplay.planning.sweep_result import Sweep
 from dagreplay.progress import progress_bar
 from dagreplay.replay.server_file import ServerLike, Settings, describe, load_scenario
 from dagreplay.runs.graph_file import write_graph
-from dagreplay.runs.writer import check_folder, new_folder
+from dagreplay.runs.writer import new_folder
 from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
 from dagreplay.version import VERSION
 from graphcore.errors import InputError, require_count
 from graphcore.graph import Graph
 from graphcore.options import OnError, ReplayOptions
 from graphcore.transforms import TraceOptions
+from sim.config import Recorded
 
 _MOST_REPLICAS_SEARCHED = 1024
 _MOST_POINTS = 100_000
+_OWN_KEYS = ("lanes", "time_scale")
 
 
 def sweep(
@@ -79,10 +82,11 @@ def sweep(
     grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     for values in grid:
         base.point({**values, **({find: 1} if find else {})})
-    check_folder(out, overwrite=False)
     loaded = load(trace, **options)
     loaded.warn_of_estimates()
     graph, scenario = loaded.graph, load_scenario(server, settings)
+    if isinstance(scenario.config, Recorded) and "model" not in axes and (ttft_ms or itl_ms):
+        raise InputError("The recorded model has no token times. Use --play-time-s, or another model.")
     if find == "lanes" and len(graph.plays) < PLAYS_PER_LANE:
         raise InputError("One play cannot keep even one lane busy. Make more with --repeat.")
     manifest = SweepManifest(
@@ -96,7 +100,7 @@ def sweep(
         find=find,
     )
     folder = new_folder("sweep") if out is None else Path(out)
-    _prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.router or scenario.latency))
+    prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.router or scenario.latency))
     try:
         with signals_raised(), closing(_open_pool(graph, jobs, ray)) as pool:
             runner = _Runner(folder, base, pool, manifest.points)
@@ -145,6 +149,9 @@ def _checked_axes(
         }
     except (TypeError, AttributeError):
         raise InputError("vary takes a list of numbers or names for each key. Give a function in settings.") from None
+    for key in axes.keys() - _OWN_KEYS:
+        if near := get_close_matches(key, _OWN_KEYS, n=1, cutoff=0.75):
+            raise InputError(f"--vary has no key {key!r}. Did you mean {near[0]!r}?")
     if find not in (None, "lanes", "replicas"):
         raise InputError(f"--find takes lanes or replicas, not {find!r}.")
     if not (axes or find) or not all(axes.values()):
@@ -161,25 +168,6 @@ def _checked_axes(
     if math.prod(map(len, axes.values())) > _MOST_POINTS:
         raise InputError(f"The grid has over {_MOST_POINTS:,} points. Vary fewer values.")
     return axes
-
-
-def _prepare_folder(folder: Path, manifest: SweepManifest, *, overwrite: bool, has_python: bool) -> None:
-    if any((folder / name).exists() for name in (SWEEP_MANIFEST, POINTS, CSV)) and not overwrite:
-        earlier = read_manifest(folder)
-        basis = ("dagreplay_version", "trace_digest", "options", "server", "targets")
-        changed = [name for name in basis if getattr(earlier, name) != getattr(manifest, name)]
-        if changed or has_python:
-            why = f"another {changed[0].replace('_', ' ')}" if changed else "a Python function that may have changed"
-            raise InputError(f"{folder} holds a sweep with {why}. Choose another --out, or pass --overwrite.")
-    kept = [] if overwrite else list(read_points(folder).values())
-    with replacing(folder / POINTS) as file:  # Rewritten, in case its last line was torn.
-        file.write(msgspec.json.Encoder().encode_lines(kept))
-    _write_manifest(folder, manifest)
-
-
-def _write_manifest(folder: Path, manifest: SweepManifest) -> None:
-    with replacing(folder / SWEEP_MANIFEST) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
 def _open_pool(graph: Graph, jobs: int | None, ray: str | None) -> Pool:
@@ -212,7 +200,7 @@ class _Runner:
 
     def search(self, grid: list[Values], axis: Axis, highest: int) -> None:
         """All searches advance together, so that each round fills the cores."""
-        searches = [find_edge(highest) for _ in grid]
+        searches = [find_edge(highest, may_peak=axis == "replicas") for _ in grid]
         asking: list[tuple[Values, Search, list[int]]] = [
             (given, s, next(s)) for given, s in zip(grid, searches, strict=True)
         ]
@@ -225,7 +213,13 @@ class _Runner:
                     continue
                 with suppress(StopIteration):
                     asking.append(
-                        (given, search, search.send([row["meets_targets"] == (axis == "replicas") for row in found]))
+                        (
+                            given,
+                            search,
+                            search.send(
+                                [(row["meets_targets"] == (axis == "replicas"), row["attainment"]) for row in found]
+                            ),
+                        )
                     )
 
 
@@ -237,7 +231,7 @@ def _conclude(folder: Path, manifest: SweepManifest, grid: list[Values]) -> Swee
     manifest.points.sort(
         key=lambda v: (order[point_key({key: v[key] for key in manifest.vary})], v.get(manifest.find or "", 0))
     )
-    _write_manifest(folder, manifest)
+    write_manifest(folder, manifest)
     result = Sweep(folder, manifest)
     with replacing(folder / CSV) as file:
         write_csv(result.table, file)

@@ -11,14 +11,14 @@ from dagreplay.analysis.critical_path import critical_steps, play_parts
 from dagreplay.analysis.explanation import explain_run
 from dagreplay.display import Table, format_duration, format_ms, format_number, format_share
 from dagreplay.output import replacing
-from dagreplay.planning.sweep_result import SWEEP_MANIFEST, Sweep, load_sweep
+from dagreplay.planning.sweep_result import Sweep, load_sweep
 from dagreplay.reporting import markup
 from dagreplay.reporting.comparison_figures import agreement_figure
 from dagreplay.reporting.markup import chart, halves, section
 from dagreplay.reporting.run_figures import RUN_FIGURES, latency_figure, slowest_plays
 from dagreplay.reporting.sweep_figures import sweep_figure
 from dagreplay.reporting.timeline import timeline_figure
-from dagreplay.runs.layout import REPORT
+from dagreplay.runs.layout import REPORT, SWEEP_MANIFEST
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.traces.trace import PathLike
 from graphcore.errors import InputError
@@ -146,7 +146,7 @@ def _was_ever_late(run: Run) -> bool:
 def _sweep_parts(sweep: Sweep) -> Iterator[str]:
     points, *_ = sweep.tables()
     if answers := sweep.answers:
-        tone = "good" if any(answer.value for answer in answers) else "mixed"
+        tone = "good" if any(a.value for a in answers) and all(a.settled for a in answers) else "mixed"
         yield markup.verdict("\n".join(answer.text for answer in answers), tone)
     yield markup.paragraph(f"Base server: {sweep.manifest.server['description']}.")
     yield section("Metrics, while all lanes were busy", chart(sweep_figure(sweep)))

@@ -5,6 +5,7 @@ from typing import get_args, get_type_hints
 
 import polars as pl
 
+from dagreplay.runs.metrics import METRIC_EVENTS, define_metrics_ms
 from graphcore.errors import InputError
 from graphcore.units import NS_PER_MS, NS_PER_S
 
@@ -30,19 +31,13 @@ def read_lines(path: Path, row_type: type, *, torn_end_allowed: bool = False) ->
 
 def with_metrics(records: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
     """Adds times from the origin, and each request's metrics, which are null unless it is `ok`."""
-
-    def between_ms(earlier: str, later: str) -> pl.Expr:
-        return (pl.col(f"{later}_perf_ns") - pl.col(f"{earlier}_perf_ns")) / NS_PER_MS
-
-    ok, gaps = pl.col("status") == "ok", pl.col("usage_completion_tokens") - 1
+    ok, tokens = pl.col("status") == "ok", pl.col("usage_completion_tokens")
+    start, first, last, end = (pl.when(ok).then(f"{event}_perf_ns") for event in METRIC_EVENTS)
     return records.with_columns(
         start_s=(pl.col("start_perf_ns") - origin_ns) / NS_PER_S,
         end_s=(pl.col("end_perf_ns") - origin_ns) / NS_PER_S,
-        ttft_ms=pl.when(ok).then(between_ms("start", "first_token")),
-        itl_ms=pl.when(ok & (gaps > 0)).then(between_ms("first_token", "last_token") / gaps),
-        latency_ms=pl.when(ok).then(between_ms("start", "last_token")),
-        time_to_eof_ms=pl.when(ok).then(between_ms("start", "end")),
-        lateness_ms=between_ms("due", "start"),
+        **define_metrics_ms(start, first, last, end, pl.when(tokens > 1).then(tokens - 1)),
+        lateness_ms=(pl.col("start_perf_ns") - pl.col("due_perf_ns")) / NS_PER_MS,
     )
 
 

@@ -13,6 +13,7 @@ RECORDS = "records.jsonl"
 GRAPH = "graph.jsonl"
 REPLICAS = "replicas.jsonl"
 OUTPUTS = "outputs.jsonl"
+SWEEP_MANIFEST = "sweep.json"
 REPORT = "report.html"
 RUN_FILES = (MANIFEST, RECORDS, GRAPH, REPLICAS, OUTPUTS)
 

@@ -8,6 +8,7 @@ from dagreplay.runs.tally import PROMPT_PARTS, Floats, Mask, Tally
 from graphcore.options import Ending
 from graphcore.units import NS_PER_MS, NS_PER_S
 
+METRIC_EVENTS = ("start", "first_token", "last_token", "end")
 PERCENTILES = (50, 90, 95, 99)
 
 
@@ -24,18 +25,21 @@ def spread(values: Floats) -> dict[str, float] | None:
     }
 
 
+def define_metrics_ms(start: Any, first_token: Any, last_token: Any, end: Any, token_gaps: Any) -> dict[str, Any]:
+    """Only arithmetic, so that it serves numpy arrays and polars expressions alike."""
+    return {
+        "ttft_ms": (first_token - start) / NS_PER_MS,
+        "itl_ms": (last_token - first_token) / token_gaps / NS_PER_MS,
+        "latency_ms": (last_token - start) / NS_PER_MS,
+        "time_to_eof_ms": (end - start) / NS_PER_MS,
+    }
+
+
 def request_metrics_ms(tally: Tally) -> dict[str, Floats]:
     """For each request; NaN unless it is `ok` and has the events."""
-    column = tally.columns
-    start = np.where(tally.has_status("ok"), column["start_perf_ns"], np.nan)
-    ttft, latency = column["first_token_perf_ns"] - start, column["last_token_perf_ns"] - start
-    gaps = np.where(column["usage_completion_tokens"] > 1, column["usage_completion_tokens"] - 1, np.nan)
-    return {
-        "ttft_ms": ttft / NS_PER_MS,
-        "itl_ms": (latency - ttft) / gaps / NS_PER_MS,
-        "latency_ms": latency / NS_PER_MS,
-        "time_to_eof_ms": (column["end_perf_ns"] - start) / NS_PER_MS,
-    }
+    ok, tokens = tally.has_status("ok"), tally.columns["usage_completion_tokens"]
+    start, first, last, end = (np.where(ok, tally.columns[f"{event}_perf_ns"], np.nan) for event in METRIC_EVENTS)
+    return define_metrics_ms(start, first, last, end, np.where(tokens > 1, tokens - 1, np.nan))
 
 
 def play_ends_ns(tally: Tally) -> Floats:

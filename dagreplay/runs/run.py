@@ -163,7 +163,9 @@ def load_run(run: RunLike) -> Run:
         return run
     folder = Path(run)
     if missing := [name for name in RUN_FILES if not (folder / name).is_file()]:
-        raise InputError(f"{folder}: not a run folder, since it has no {missing[0]}. Name the --out of a run.")
+        inner = " or ".join(str(path.parent) for path in sorted(folder.glob(f"*/{MANIFEST}"))[-2:])
+        remedy = f"Did you mean {inner}?" if inner else "Name the --out of simulate or run."
+        raise InputError(f"{folder}: not a run folder, since it has no {missing[0]}. {remedy}")
     try:
         fields = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict[str, Any])
         if fields.get("format_version") != FORMAT_VERSION:

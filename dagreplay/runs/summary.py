@@ -32,7 +32,7 @@ PROMPT_PART_LABELS = {
 _FAULTS = ("errors", "timeouts", "skipped", "unreplayable", "early_starts")
 _STATISTICS = ("mean", "p50", "p90", "p99", "max")
 _CLIENT_BOUND_LATENESS_MS = 10
-_FLOOR_BOUND_SHARE = 0.5
+FLOOR_BOUND_SHARE = 0.5
 _PLAYS_NAMED = 3
 
 
@@ -134,7 +134,7 @@ class Summary(Displayable):
             )
         if manifest.counts["length_mismatches"] and not manifest.options.get("loose_lengths"):
             notes.append("The server's token counts differ from the trace's. Accept that with --loose-lengths.")
-        if (measured["floor_gated_share"] or 0) > _FLOOR_BOUND_SHARE:
+        if (measured["floor_gated_share"] or 0) > FLOOR_BOUND_SHARE:
             notes.append("The recording sets the pace, not the server. To let the server set it, use --floors roots.")
         lateness = measured["lateness_ms"]
         if manifest.mode == "live" and lateness and lateness["p99"] > _CLIENT_BOUND_LATENESS_MS:

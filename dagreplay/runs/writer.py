@@ -12,7 +12,18 @@ import msgspec
 
 from dagreplay.output import create, replacing
 from dagreplay.runs.graph_file import write_graph
-from dagreplay.runs.layout import GRAPH, MANIFEST, OUTPUTS, RECORDS, REPLICAS, REPORT, RUN_FILES, Manifest, Mode
+from dagreplay.runs.layout import (
+    GRAPH,
+    MANIFEST,
+    OUTPUTS,
+    RECORDS,
+    REPLICAS,
+    REPORT,
+    RUN_FILES,
+    SWEEP_MANIFEST,
+    Manifest,
+    Mode,
+)
 from dagreplay.runs.summary import concluded
 from dagreplay.runs.tally import RecordBuffer, Tally
 from dagreplay.traces.trace import PathLike, Trace
@@ -28,8 +39,8 @@ def check_folder(out: PathLike | None, *, overwrite: bool) -> None:
     """Refuses an unusable --out before any long work."""
     if out is None:
         return
-    if Path(out).exists() and not Path(out).is_dir():
-        raise InputError(f"{out} is a file. Give --out a folder.")
+    if Path(out).is_file() or Path(out, SWEEP_MANIFEST).exists():
+        raise InputError(f"{out} is a file, or holds a sweep. Give the run a folder of its own.")
     if not overwrite and any(Path(out, name).exists() for name in RUN_FILES):
         raise InputError(f"{out} already holds a run. Choose another --out, or pass --overwrite.")
 

@@ -55,3 +55,9 @@ def test_a_run_with_no_play_to_hold_out_is_refused(cli):
     dagreplay.simulate(FIXTURE, "run", plays=1)
     result = cli("calibrate", "run")
     assert (result.code, "--repeat" in result.err) == (2, True)
+
+
+def test_a_base_too_small_for_the_run_is_refused():
+    dagreplay.simulate(agents(8, 1), "run", lanes=2)
+    with pytest.raises(dagreplay.InputError, match="Raise context_tokens"):
+        dagreplay.calibrate("run", settings={"context_tokens": 12_000})

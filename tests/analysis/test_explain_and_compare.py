@@ -71,7 +71,7 @@ def test_compare_joins_by_request_and_gives_the_error_distribution(cli):
     result = json.loads(cli("compare", "a", "b", "--json").out)
     assert (result["joined_requests"], result["metrics"]["ttft_ms.mean"]["change"]) == (9, 0.5)
     assert (result["errors"]["ttft_ms"]["p50"], result["errors"]["itl_ms"]["absolute_p99"]) == (0.5, 0)
-    assert result["settings"]["ttft_ms"] == {"a": 20, "b": 30}
+    assert result["settings"]["server ttft_ms"] == {"a": 20, "b": 30}
 
 
 def test_compare_accepts_a_transformed_trace_and_refuses_an_unrelated_one(cli):

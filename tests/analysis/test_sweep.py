@@ -48,9 +48,34 @@ def test_the_search_always_tries_both_sides_of_the_edge(highest, edge):
     with pytest.raises(StopIteration):
         while True:
             tried += values
-            values = search.send([value >= edge for value in values])
+            values = search.send([(value >= edge, 0) for value in values])
     assert {value for value in (min(edge - 1, highest), edge) if 1 <= value <= highest} <= set(tried)
     assert len(tried) == len(set(tried)) < 24
+
+
+def test_the_search_finds_a_narrow_peak_that_doubling_steps_over():
+    search, tried = find_edge(1024, may_peak=True), []
+    values = next(search)
+    with pytest.raises(StopIteration):
+        while True:
+            tried += values
+            values = search.send([(10 <= value <= 13, -abs(value - 11)) for value in values])
+    assert {9, 10} <= set(tried)
+
+
+def test_a_cut_off_does_not_excuse_what_was_already_too_slow(closed_loop):
+    result = dagreplay.sweep(closed_loop, vary={"lanes": [2, 20]}, ttft_ms=50, duration_s=0.055, server=ONE_AT_A_TIME)
+    assert result.table["attainment"].to_list() == [1, 0.25]
+
+
+def test_a_search_that_met_a_failure_is_not_settled():
+    def fragile(request, replicas):
+        return 1 // (replicas[0].load < 3) - 1
+
+    result = dagreplay.sweep(
+        synthetic("chains --plays 16 --turns 1"), find="lanes", ttft_ms=1e6, settings={"router": fragile}
+    )
+    assert (result.answers[0].settled, "NOT SETTLED" in repr(result)) == (False, True)
 
 
 def test_an_underloaded_point_is_never_the_answer(closed_loop):
