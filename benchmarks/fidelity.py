@@ -31,6 +31,10 @@ _LLAMA_BASE = {
     "max_sequences": 4,
     "max_batched_tokens": 2048,
 }
+_LLAMA_WORK = (
+    ("tools", "--plays 16 --turns 3 --prompt-tokens 256 --output-tokens 12", "--plays 9 --turns 4 --output-tokens 16"),
+    ("agents", "--plays 4 --prompt-tokens 256 --output-tokens 10", "--plays 3 --prompt-tokens 192 --output-tokens 14"),
+)
 
 
 def hidden_coefficients() -> None:
