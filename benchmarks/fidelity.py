@@ -70,29 +70,23 @@ def against_llama(program: str, model: str) -> None:
         with llama_server(program, model) as url:
             return dagreplay.run(make_trace(Path("trace.jsonl"), shape), url=url, lanes=lanes, time_scale=0)
 
-    fit = dagreplay.calibrate(
-        live("agents --plays 6 --prompt-tokens 256 --output-tokens 10 --seed 1", 2), server=_LLAMA_BASE
-    )
-    print(f"\n{fit}")
     heading(
         "llama.cpp, fitted at 2 lanes",
+        "Held-out error",
         "Lanes",
-        "Real",
         "Duration error (target 5%)",
         "Median latency error (target 10%)",
     )
-    for shape, lanes in (
-        ("agents --plays 3 --prompt-tokens 192 --output-tokens 14 --seed 2", 1),
-        ("agents --plays 6 --prompt-tokens 192 --output-tokens 14 --seed 3", 3),
-        ("chains --plays 8 --turns 6 --prompt-tokens 330 --output-tokens 12", 4),
-    ):
-        real = live(shape, lanes)
-        comparison = dagreplay.compare(real, dagreplay.simulate(real.trace, server=fit.server, lanes=lanes))
-        errors = (
-            f"{comparison.metrics['duration_s']['change']:+.1%}",
-            f"{comparison.errors['latency_ms']['absolute_p50']:.1%}",
-        )
-        row(f"`{shape}`", lanes, f"{real.metrics['duration_s']:.0f} s", *errors)
+    for shape, fitted_on, tried_on in _LLAMA_WORK:
+        fit = dagreplay.calibrate(live(f"{shape} {fitted_on} --seed 1", 2), server=_LLAMA_BASE)
+        for lanes in (1, 3):
+            real = live(f"{shape} {tried_on} --seed {1 + lanes}", lanes)
+            comparison = dagreplay.compare(real, dagreplay.simulate(real.trace, server=fit.server, lanes=lanes))
+            duration, latency = (
+                comparison.metrics["duration_s"]["change"],
+                comparison.errors["latency_ms"]["absolute_p50"],
+            )
+            row(f"`{shape}`", f"{fit.error:.1%}", lanes, f"{duration:+.1%}", f"{latency:.1%}")
 
 
 def main() -> None:

@@ -35,6 +35,7 @@ class Digest:
 class BodyStore:
     def __init__(self, graph: Graph, pieces: Callable[[int], Iterator[bytes]], budget_bytes: int) -> None:
         self._requests = graph.requests
+        self.builds_ahead = any(request.input_length >= _WORTH_BUILDING_AHEAD_TOKENS for request in graph.requests)
         self._pieces = pieces
         self._spare_bytes = budget_bytes
         self._expected: OrderedDict[int, None] = OrderedDict()

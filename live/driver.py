@@ -190,6 +190,8 @@ class Driver:
             return
         self._engine.dispatched(record.request_id, record.start_perf_ns)
         self._alarm.ring_by(self._engine.next_due_ns() or NEVER)
+        if not self._bodies.builds_ahead:
+            return
         for index in self._engine.dependants(record.request_id):
             self._bodies.expect(index)
         if record.gate == "admission" and (lead := next(self._expected_leads, None)) is not None:

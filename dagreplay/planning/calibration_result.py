@@ -8,6 +8,7 @@ import msgspec
 
 from dagreplay.display import Displayable, Table, format_share
 from dagreplay.planning.step_regression import COEFFICIENTS
+from graphcore.wording import counted
 from sim.config import Batching, Step
 
 MAX_ERROR = 0.25
@@ -86,7 +87,7 @@ class Calibration(Displayable):
         return [
             Table(header=("coefficient", "base", "fit", ""), rows=rows),
             Table(
-                title=f"Error on {held['requests']:,} requests of {held['plays']:,} held-out plays",
+                title=f"Error on {counted(int(held['requests']), 'request')} of {counted(int(held['plays']), 'held-out play')}",
                 header=("", "median, in latency", "in mean latency", "in mean TTFT"),
                 rows=errors,
                 notes=[*self.notes, *[_POOR_FIT] * self._is_rough],

@@ -25,7 +25,7 @@ _TEMPLATE = {
         "yaxis": _GRID,
     }
 }
-_LOG_FROM_RATIO = 30
+_LOG_FROM_RATIO = 12
 _LOG_TICKS_MS = {0.01: "10 µs", 0.1: "0.1 ms", 1: "1 ms", 10: "10 ms", 100: "0.1 s", 1e3: "1 s", 1e4: "10 s"}
 _LOG_TICKS_MS |= {6e4: "1 min", 6e5: "10 min", 3.6e6: "1 h", 3.6e7: "10 h"}
 _CURVE_POINTS = 200

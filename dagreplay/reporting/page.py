@@ -22,6 +22,7 @@ from dagreplay.runs.layout import REPORT, SWEEP_MANIFEST
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.traces.trace import PathLike
 from graphcore.errors import InputError
+from graphcore.wording import counted
 
 _TIMELINES_OF_EACH_KIND = 3
 _COMPARISON_PAGE = "comparison.html"
@@ -113,8 +114,8 @@ def _timelines(run: Run, title: str) -> Iterator[str]:
         "play_id", maintain_order=True
     )
     figures = {
-        f"{row['play_id']}: {format_duration(row['end_s'] - row['start_s'])}, {row['requests']:,} requests in "
-        f"{row['sessions']:,} sessions": timeline_figure(run, row["play_id"])
+        f"{row['play_id']}: {format_duration(row['end_s'] - row['start_s'])}, {counted(row['requests'], 'request')} in "
+        f"{counted(row['sessions'], 'session')}": timeline_figure(run, row["play_id"])
         for row in chosen.iter_rows(named=True)
     }
     if figures:
