@@ -53,7 +53,8 @@ class Contest:
         return self._watch(command, server, memory)
 
     def theirs(self, server: str, *arguments: object, memory: bool = False) -> Seen:
-        return self._watch([self.aiperf, *_AIPERF_OPTIONS.split(), *arguments], server, memory)
+        cache = f"AIPERF_DATASET_MMAP_CACHE_DIR={self.folder / 'cache'}"
+        return self._watch(["env", cache, self.aiperf, *_AIPERF_OPTIONS.split(), *arguments], server, memory)
 
     def _watch(self, command: Sequence[object], server_options: str, memory: bool) -> Seen:
         with referee("--light", "--max-seconds", 1800, *server_options.split(), prefix=_SERVER_CORE) as server:
@@ -123,15 +124,12 @@ def throughput(contest: Contest) -> None:
         row(f"Most {unit} a second", f"{theirs:,.0f}", f"{ours:,.0f}", verdict(ours / theirs, target))
 
 
-def launch(contest: Contest) -> None:
+def launch(contest: Contest, run: str) -> None:
     theirs_s, ours_s = (seen.first_request_s() for seen in contest.chains(8, 10, 128, ""))
-    row("Launch to first request", f"{theirs_s:.1f} s", f"{ours_s:.2f} s", verdict(theirs_s / ours_s, 8))
+    row(f"Launch to first request, {run}", f"{theirs_s:.1f} s", f"{ours_s:.2f} s", verdict(theirs_s / ours_s, 8))
 
 
-def real_plays(contest: Contest, weka: Path) -> None:
-    (plays := contest.folder / "plays").mkdir()
-    for path in sorted(weka.glob("*.json"))[:50]:
-        (plays / path.name).write_bytes(path.read_bytes())
+def real_plays(contest: Contest, plays: Path, run: str) -> None:
     options = (
         "--custom-dataset-type",
         "weka_trace",
@@ -143,9 +141,14 @@ def real_plays(contest: Contest, weka: Path) -> None:
     peer = contest.theirs("", "--input-file", plays, *options, "--num-conversations", 10, memory=True)
     own = contest.ours("", plays, "--time-scale", 0, "--lanes", 10, memory=True)
     theirs_s, ours_s = peer.first_request_s(), own.first_request_s()
-    row("50 Weka plays: first request", f"{theirs_s:.1f} s", f"{ours_s:.2f} s", verdict(theirs_s / ours_s, 20))
+    row(f"50 Weka plays: first request, {run}", f"{theirs_s:.1f} s", f"{ours_s:.2f} s", verdict(theirs_s / ours_s, 20))
     theirs_mb, ours_mb = peer.cost.peak_mb, own.cost.peak_mb
-    row("50 Weka plays: peak memory", f"{theirs_mb:,.0f} MB", f"{ours_mb:,.0f} MB", verdict(theirs_mb / ours_mb, 10))
+    row(
+        f"50 Weka plays: peak memory, {run}",
+        f"{theirs_mb:,.0f} MB",
+        f"{ours_mb:,.0f} MB",
+        verdict(theirs_mb / ours_mb, 10),
+    )
 
 
 def main() -> None:
@@ -158,8 +161,12 @@ def main() -> None:
         heading("As the server saw it", "AIPerf", "dagreplay", "Better by")
         lateness(contest)
         throughput(contest)
-        launch(contest)
-        real_plays(contest, arguments.weka)
+        (plays := contest.folder / "plays").mkdir()
+        for path in sorted(arguments.weka.glob("*.json"))[:50]:
+            (plays / path.name).write_bytes(path.read_bytes())
+        for run in ("first run", "same input again"):  # AIPerf caches the prompts that it has built.
+            launch(contest, run)
+            real_plays(contest, plays, run)
 
 
 if __name__ == "__main__":

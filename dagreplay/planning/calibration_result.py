@@ -87,7 +87,8 @@ class Calibration(Displayable):
         return [
             Table(header=("coefficient", "base", "fit", ""), rows=rows),
             Table(
-                title=f"Error on {counted(int(held['requests']), 'request')} of {counted(int(held['plays']), 'held-out play')}",
+                title=f"Error on {counted(int(held['requests']), 'request')} "
+                f"of {counted(int(held['plays']), 'held-out play')}",
                 header=("", "median, in latency", "in mean latency", "in mean TTFT"),
                 rows=errors,
                 notes=[*self.notes, *[_POOR_FIT] * self._is_rough],
