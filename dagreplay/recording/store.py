@@ -102,7 +102,7 @@ class Store:
                 self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _connect(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self.path, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+        database = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
         try:
             with _transaction(database):
                 if not database.execute("SELECT 1 FROM sqlite_master").fetchone():

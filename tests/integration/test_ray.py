@@ -1,5 +1,6 @@
+import multiprocessing
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -43,32 +44,31 @@ def test_a_search_on_ray_gives_the_local_table(cluster):
     assert Path("ray/sweep.csv").read_text() == Path("local/sweep.csv").read_text()
 
 
-def test_a_point_lost_with_its_node_is_run_again(cluster, tmp_path):
-    made, second = cluster
-    lost_node, caught = second.node_id, tmp_path / "caught"
-
+def sweep_rows(folder, address, doomed_node):
     def router(request, replicas):
-        """Holds a point on the second node until that is stopped, so that one is surely lost."""
+        """Holds a point on the doomed node until that is stopped, so that one is surely lost."""
         import ray
 
         node = ray.is_initialized() and ray.get_runtime_context().get_node_id()
-        if node == lost_node and line_count(tmp_path / "ray/points.jsonl") >= 4:
-            caught.touch()
+        if node == doomed_node and line_count(folder / "points.jsonl") >= 8:
+            (folder / "caught").touch()
             time.sleep(120)
         time.sleep(0.03 * bool(node))
         return 0
 
-    def stop_halfway():
-        wait_until(caught.exists)
-        made.remove_node(second)
+    return dagreplay.sweep(
+        FIXTURE, folder, ray=address, vary={"step.base_ms": range(1, 25)}, settings={"router": router}
+    ).rows
 
-    options = {"vary": {"step.base_ms": range(1, 25)}, "settings": {"router": router}}
-    with ThreadPoolExecutor(1) as helper:
-        stopping = helper.submit(stop_halfway)
-        on_ray = dagreplay.sweep(FIXTURE, "ray", ray=made.address, **options)
-        stopping.result()
-    assert on_ray.rows == dagreplay.sweep(FIXTURE, "local", **options).rows
-    assert on_ray.exit_code == 0
+
+def test_a_point_lost_with_its_node_is_run_again(cluster, tmp_path):
+    made, second = cluster
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as driver:
+        on_ray = driver.submit(sweep_rows, tmp_path / "ray", made.address, second.node_id)
+        wait_until((tmp_path / "ray/caught").exists)
+        made.remove_node(second)
+    assert on_ray.result() == sweep_rows(tmp_path / "local", None, second.node_id)
+    assert [row["status"] for row in on_ray.result()] == ["ok"] * 24
 
 
 def test_an_unreachable_cluster_is_a_clear_error(cli):

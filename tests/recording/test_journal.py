@@ -137,9 +137,7 @@ def commit_many(journal, agent):
         journal.commit(f"{agent}:{turn}", agent, None, chat("shared", f"{agent} {turn}"))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_threads_and_processes_write_together(start_method):
+def write_together(start_method):
     with (
         Journal("j.db") as journal,
         ProcessPoolExecutor(2, multiprocessing.get_context(start_method)) as processes,
@@ -151,6 +149,13 @@ def test_threads_and_processes_write_together(start_method):
         ]
         for item in work:
             item.result()
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_threads_and_processes_write_together(start_method):
+    # From a fresh process, since a fork of this one would inherit other tests' native objects.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(write_together, start_method).result()
     assert bodies("j.db") == {
         f"agent{n}:{turn}": chat("shared", f"agent{n} {turn}") for n in range(4) for turn in range(40)
     }
