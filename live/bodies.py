@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from graphcore.graph import Graph
 from live.words import TOKEN_BYTES
 
-_WORTH_BUILDING_AHEAD_TOKENS = 512
+_LONG_PROMPT_TOKENS = 512
 _DIGEST_SLICE_BYTES = 128 * 1024
 _UNDIGESTED_AT_MOST_BYTES = 4 * 2**20
 
@@ -35,7 +35,7 @@ class Digest:
 class BodyStore:
     def __init__(self, graph: Graph, pieces: Callable[[int], Iterator[bytes]], budget_bytes: int) -> None:
         self._requests = graph.requests
-        self.builds_ahead = any(request.input_length >= _WORTH_BUILDING_AHEAD_TOKENS for request in graph.requests)
+        self.has_long_prompts = any(request.input_length >= _LONG_PROMPT_TOKENS for request in graph.requests)
         self._pieces = pieces
         self._spare_bytes = budget_bytes
         self._expected: OrderedDict[int, None] = OrderedDict()
@@ -47,7 +47,7 @@ class BodyStore:
 
     def expect(self, index: int) -> None:
         request = self._requests[index]
-        if request.input_length < _WORTH_BUILDING_AHEAD_TOKENS or self._gone[index] or index in self._ready:
+        if self._gone[index] or index in self._ready:
             return
         if not (request.frozen and request.frozen.unreplayable):
             self._expected[index] = None
@@ -100,7 +100,7 @@ class BodyStore:
     def _assembled(self, pieces: list[bytes]) -> tuple[bytes, Digest]:
         body = b"".join(pieces)
         digest = Digest(body)
-        if len(body) > _WORTH_BUILDING_AHEAD_TOKENS * TOKEN_BYTES:
+        if len(body) > _LONG_PROMPT_TOKENS * TOKEN_BYTES:
             self._undigested.append((digest, len(body)))
             self._undigested_bytes += len(body)
             while self._undigested_bytes > _UNDIGESTED_AT_MOST_BYTES:  # A run with no gaps must not hoard bodies.

@@ -36,6 +36,7 @@ _TICK_DEFERRED_AT_MOST_NS = 200 * NS_PER_MS
 _SLICE_NEEDS_NS = 500_000
 _RETRY_S = 0.001
 _LEADS_AHEAD = 16
+_LIGHT_LOAD_REQUESTS = 16
 _PROMPTS_CACHED_PER_PLAY = 4
 _PREPARE_AT_MOST_NS = 2000 * NS_PER_MS
 _RECORDS_AT_MOST = 2048
@@ -190,8 +191,8 @@ class Driver:
             return
         self._engine.dispatched(record.request_id, record.start_perf_ns)
         self._alarm.ring_by(self._engine.next_due_ns() or NEVER)
-        if not self._bodies.builds_ahead:
-            return
+        if len(self._exchanges) > _LIGHT_LOAD_REQUESTS and not self._bodies.has_long_prompts:
+            return  # A busy loop builds a short body faster than it can plan for one.
         for index in self._engine.dependants(record.request_id):
             self._bodies.expect(index)
         if record.gate == "admission" and (lead := next(self._expected_leads, None)) is not None:
