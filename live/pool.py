@@ -17,7 +17,7 @@ from graphcore.record import Record, Status
 from live.driver import Job, Recorder
 from live.frozen import FrozenReply
 from live.messages import Ready, Results, Share, Start, Stop, receive, send
-from live.single import choose_origin
+from live.single import choose_origin, opening_by_deadline
 
 _POLL_S = 0.1
 # A worker reports ten times a second, so one that is silent this long has hung.
@@ -86,7 +86,7 @@ class _Pool:
 
     def start(self, begin: Callable[[int], None]) -> None:
         job = self._job
-        opening = sorted(PlayQueue(job.graph.plays, 0, job.options.lanes).opening(), key=lambda a: a.due_ns)
+        opening = opening_by_deadline(PlayQueue(job.graph.plays, 0, job.options.lanes))
         count = min(job.plan.options.workers, len(opening))
         for number in range(count):
             self.started.append(worker := _Worker(number, self._inbox))
@@ -106,7 +106,7 @@ class _Pool:
             return
         self._active = list(self.started)
         self._queue = PlayQueue(job.graph.plays, origin_ns, job.options.lanes)
-        opening = sorted(self._queue.opening(), key=lambda admission: admission.due_ns)
+        opening = opening_by_deadline(self._queue)
         for worker in self._active:
             worker.tell(Start(origin_ns, share := opening[worker.number :: count]))
             worker.plays = {admission.play_number: admission for admission in share}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter_ns
 
-from graphcore.admission import PlayQueue
+from graphcore.admission import Admission, PlayQueue
 from graphcore.options import Ending
 from live.driver import Driver, Job, Recorder
 from live.runtime import run_loop
@@ -17,9 +17,13 @@ def choose_origin(opening_plays: int) -> int:
     return perf_counter_ns() + _SET_UP_NS + _SET_UP_PER_PLAY_NS * opening_plays
 
 
+def opening_by_deadline(queue: PlayQueue) -> list[Admission]:
+    return sorted(queue.opening(), key=lambda admission: admission.due_ns)
+
+
 def run_here(job: Job, recorder: Recorder, begin: Callable[[int], None]) -> Ending:
     plays, lanes = job.graph.plays, job.options.lanes
-    opening = sorted(PlayQueue(plays, 0, lanes).opening(), key=lambda admission: admission.due_ns)
+    opening = opening_by_deadline(PlayQueue(plays, 0, lanes))
     in_order = [*(admission.play_number for admission in opening), *range(len(opening), len(plays))]
 
     async def main() -> Ending:
