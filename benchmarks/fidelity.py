@@ -12,6 +12,7 @@ import numpy as np
 import dagreplay
 from benchmarks.measure import DAGREPLAY, heading, make_trace, row
 from benchmarks.servers import announcing_server, llama_server
+from dagreplay.runs.results import RequestMetric
 
 _HIDDEN_STEPS = (
     {"base_ms": 7, "token_ms": 0.02, "attention_ms": 1.2e-6, "context_ms": 3e-5},
@@ -42,13 +43,15 @@ def hidden_coefficients() -> None:
         return dagreplay.example_trace(plays, seed=seed).transform(floors="roots", max_idle_s=2)
 
     seen, unseen = agents(60, 11), agents(400, 12)
-    errors: dict[str, list[float]] = {"latency_ms": [], "ttft_ms": []}
+    errors: dict[RequestMetric, list[float]] = {"latency_ms": [], "ttft_ms": []}
     for step, (base, lanes) in product(_HIDDEN_STEPS, _BASES):
         truth: dict[str, Any] = {**base, "step": step}
         fit = dagreplay.calibrate(dagreplay.simulate(seen, server=truth, lanes=lanes), server=base)
         real, predicted = (dagreplay.simulate(unseen, server=server, lanes=6).metrics for server in (truth, fit.server))
         for metric, found in errors.items():
-            found.append(abs(predicted[metric]["mean"] / real[metric]["mean"] - 1))
+            guess, truly = predicted[metric], real[metric]
+            assert guess and truly
+            found.append(abs(guess["mean"] / truly["mean"] - 1))
     heading(f"Hidden coefficients, {len(errors['ttft_ms'])} servers", "Median error", "Worst", "Target")
     for metric, found in errors.items():
         row(f"mean {metric}", f"{np.median(found):.1%}", f"{max(found):.1%}", "3%")

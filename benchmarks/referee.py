@@ -11,6 +11,7 @@ import hashlib
 import json
 import re
 import signal
+import ssl
 import zlib
 from pathlib import Path
 from time import perf_counter_ns
@@ -108,6 +109,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
+        if self.args.close_unused:
+            self.idle = self.loop.call_later(self.args.idle_close_ms / 1000, transport.close)
 
     def data_received(self, data: bytes) -> None:
         now = perf_counter_ns()
@@ -224,11 +227,16 @@ async def serve(args: argparse.Namespace) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     log: list[dict[str, Any]] = []
     wires = {chat: Wire(chat, args.framing) for chat in (True, False)}
-    server = await loop.create_server(lambda: Connection(args, wires, log), "127.0.0.1", args.port, backlog=8192)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if args.tls_pem else None
+    if tls:
+        tls.load_cert_chain(args.tls_pem)
+    server = await loop.create_server(
+        lambda: Connection(args, wires, log), "127.0.0.1", args.port, backlog=8192, ssl=tls
+    )
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
     loop.call_later(args.max_seconds, stop.set)
-    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
+    print(f"http{'s' * bool(tls)}://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
     await stop.wait()
     server.close()
     with Path(args.log).open("w", encoding="utf-8") as file:
@@ -245,6 +253,8 @@ def main() -> None:
     parser.add_argument("--hold-ms", type=float, default=0, help="wait between [DONE] and body EOF")
     parser.add_argument("--template-tokens", type=int, default=0, help="tokens a chat template adds to reported usage")
     parser.add_argument("--idle-close-ms", type=float, help="close idle sockets after this; 1 acts like llama.cpp")
+    parser.add_argument("--close-unused", action="store_true", help="also close sockets that never had a request")
+    parser.add_argument("--tls-pem", help="serve HTTPS with the key and certificate in this file")
     parser.add_argument("--framing", choices=["plain", "awkward"], default="plain")
     parser.add_argument("--fault", action="append", default=[], metavar="ID=KIND", help=f"KIND: {', '.join(FAULTS)}")
     parser.add_argument("--light", action="store_true", help="for timing: do not parse prompts, send no usage")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import trustme
 
 _START_TIMEOUT_S = 120
 
@@ -31,6 +32,7 @@ def announcing_server(command: Sequence[object]) -> Iterator[str]:
 @attrs.define
 class Referee:
     url: str = ""
+    authority_file: str = ""
     log: list[dict[str, Any]] = attrs.Factory(list)
     """Every POST that it saw. Filled in when it stops."""
 
@@ -47,6 +49,20 @@ def referee(*arguments: object, prefix: Sequence[str] = ()) -> Iterator[Referee]
         with announcing_server([*prefix, sys.executable, script, "--log", log, *arguments]) as server.url:
             yield server
         server.log = [json.loads(line) for line in log.read_text().splitlines()]
+
+
+@contextmanager
+def distant_referee(*arguments: object, host_name: str = "127.0.0.1") -> Iterator[Referee]:
+    """A referee over TLS, 60 ms away. `authority_file` is for SSL_CERT_FILE."""
+    with tempfile.TemporaryDirectory() as folder:
+        authority, pem = trustme.CA(), Path(folder, "server.pem")
+        authority.issue_cert(host_name).private_key_and_cert_chain_pem.write_to_path(pem)
+        with referee("--tls-pem", pem, *arguments) as server:
+            link = [sys.executable, Path(__file__).with_name("slow_link.py"), server.url.rpartition(":")[2]]
+            with announcing_server(link) as port:
+                server.url, server.authority_file = f"https://127.0.0.1:{port}", str(Path(folder, "ca.pem"))
+                authority.cert_pem.write_to_path(server.authority_file)
+                yield server
 
 
 def free_port() -> int:

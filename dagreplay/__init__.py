@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from dagreplay.own_packages import claim_own_packages
+
 if TYPE_CHECKING:
     from dagreplay.analysis.comparison import Comparison, compare
     from dagreplay.analysis.explanation import Explanation, explain
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
     from dagreplay.replay.simulation import presets, simulate
     from dagreplay.reporting.exports import export
     from dagreplay.reporting.page import report
-    from dagreplay.runs.run import Run, load_run, verify
+    from dagreplay.runs.run import Run, load_run
+    from dagreplay.runs.verification import verify
     from dagreplay.serving.endpoint import serve
     from dagreplay.traces.example import example_trace
     from dagreplay.traces.overview import inspect
@@ -79,7 +82,8 @@ _NAMES_BY_MODULE = {
     "dagreplay.replay.simulation": ("presets", "simulate"),
     "dagreplay.reporting.exports": ("export",),
     "dagreplay.reporting.page": ("report",),
-    "dagreplay.runs.run": ("Run", "load_run", "verify"),
+    "dagreplay.runs.run": ("Run", "load_run"),
+    "dagreplay.runs.verification": ("verify",),
     "dagreplay.serving.endpoint": ("serve",),
     "dagreplay.traces.example": ("example_trace",),
     "dagreplay.traces.overview": ("inspect",),
@@ -96,6 +100,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
+                claim_own_packages()
                 return getattr(import_module(module), name)
         raise AttributeError(f"module 'dagreplay' has no attribute {name!r}")
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_NUMERIC = re.compile(r"[-+]?[\d,.]+( ?\w{1,3}|%)?|-?")
+_NUMERIC = re.compile(r"([<>]= )?[-+]?[\d,.]+( ?\w{1,3}|%)?|-?")
 _PIPED_COLUMNS = 160
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from graphcore.errors import InputError
+from graphcore.errors import InputError, RunError
 
 OWNER_ONLY = 0o600
 ANYONE = 0o666
@@ -19,17 +19,9 @@ def create(path: Path, *, private: bool = False, buffering: int = -1) -> BinaryI
     return open(path, "xb", buffering=buffering, opener=lambda name, flags: os.open(name, flags, mode))
 
 
-def require_writable(path: Path, *, overwrite: bool) -> None:
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a regular file. Name a file to write.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
-
-
 @contextmanager
-def replacing(path: Path, *, overwrite: bool = True, private: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is written."""
-    require_writable(path, overwrite=overwrite)
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is written. `ownership` says whether it may."""
     target = path.resolve()
     draft = target.with_name(f".{secrets.token_hex(6)}.part")
     try:
@@ -41,5 +33,7 @@ def replacing(path: Path, *, overwrite: bool = True, private: bool = False) -> I
         with file:
             yield file
         draft.replace(target)
+    except OSError as error:
+        raise RunError(f"{path} cannot be written: {error.strerror or error}. Free some space.") from None
     finally:
         draft.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _REDRAW_S = 0.25
 
@@ -14,7 +14,7 @@ Progress = Callable[[int], None]
 @contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Progress]:
     """Draws only inside the calls that it gets: a thread of its own would make a live run late."""
-    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+    if not ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules):
         yield lambda _: None
         return
     from rich.console import Console
@@ -31,11 +31,13 @@ def progress_bar(label: str, total: int | None) -> Iterator[Progress]:
         nonlocal next_draw_s
         if (now_s := time.monotonic()) >= next_draw_s:
             next_draw_s = now_s + _REDRAW_S
-            bar.start()
-            bar.update(task, completed=done, refresh=True)
+            with suppress(OSError):  # The terminal may be gone, and the folder must still be completed.
+                bar.start()
+                bar.update(task, completed=done, refresh=True)
 
     try:
         yield show
     finally:
         if bar.live.is_started:
-            bar.stop()
+            with suppress(OSError):
+                bar.stop()

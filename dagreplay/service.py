@@ -60,10 +60,10 @@ class Service:
             raise InputError(f"Cannot listen on {host}, port {port}: {error}. Try --port 0.") from None
 
     def wait(self, on_ready: Callable[[str], None] = lambda url: None) -> None:
-        """Serve until Ctrl-C or SIGTERM, then close. `on_ready` gets the URL once those are safe to send."""
-        with deferred_signals() as stop_reason, self:
+        """Serve until Ctrl-C, SIGTERM or SIGHUP, then close. `on_ready` gets the URL once those are safe to send."""
+        with deferred_signals() as stop, self:
             on_ready(self.url)
-            while not stop_reason() and self._thread.is_alive():
+            while not stop.signalled and self._thread.is_alive():
                 time.sleep(_POLL_S)
 
     def close(self) -> None:

@@ -4,6 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from graphcore.graph import Play
+from graphcore.record import Gate
+from graphcore.units import NS_PER_S
+
+_FIRST_BACKOFF_NS, _LONGEST_BACKOFF_NS = NS_PER_S, 30 * NS_PER_S
 
 
 class Admission(NamedTuple):
@@ -11,6 +15,17 @@ class Admission(NamedTuple):
     lane: int | None
     due_ns: int
     gated_by: str | None = None
+    gate: Gate = "admission"
+
+
+class Drained(NamedTuple):
+    """A play whose requests are all over."""
+
+    lane: int | None
+    end_ns: int
+    last_request_id: str
+    retry_after_ns: int | None = None
+    """The longest in its records, if the server turned any of its requests away."""
 
 
 class PlaySource(Protocol):
@@ -19,8 +34,8 @@ class PlaySource(Protocol):
     def opening(self) -> Iterable[Admission]:
         """The plays whose deadlines are known at the origin."""
 
-    def refill(self, lane: int | None, end_ns: int, last_request_id: str) -> Admission | None:
-        """A play has drained. Returns the play that takes its lane, if any."""
+    def refill(self, drained: Drained) -> Admission | None:
+        """Returns the play that takes the drained one's lane, if any."""
 
     def close(self) -> Iterable[int]:
         """Admit no more. Returns the numbers of the plays left waiting."""
@@ -32,6 +47,7 @@ class PlayQueue:
         self._origin_ns = origin_ns
         self._lanes = lanes
         self._waiting = iter(range(len(plays)))
+        self._next_backoff_ns: dict[int | None, int] = {}
 
     def opening(self) -> list[Admission]:
         if self._lanes is not None:
@@ -40,9 +56,17 @@ class PlayQueue:
         shift_ns = self._origin_ns - min(play.lead.not_before_ns for play in self._plays)
         return [Admission(n, None, self._plays[n].lead.not_before_ns + shift_ns) for n in self._waiting]
 
-    def refill(self, lane: int | None, end_ns: int, last_request_id: str) -> Admission | None:
-        number = next(self._waiting, None)
-        return None if number is None else Admission(number, lane, end_ns, last_request_id)
+    def refill(self, drained: Drained) -> Admission | None:
+        """A lane that was turned away waits. Otherwise a one-second outage would fail every play in the queue."""
+        number, lane = next(self._waiting, None), drained.lane
+        if number is None:
+            return None
+        backoff_ns = self._next_backoff_ns.pop(lane, _FIRST_BACKOFF_NS)
+        if drained.retry_after_ns is None:
+            return Admission(number, lane, drained.end_ns, drained.last_request_id)
+        self._next_backoff_ns[lane] = min(2 * backoff_ns, _LONGEST_BACKOFF_NS)
+        due_ns = drained.end_ns + (drained.retry_after_ns or backoff_ns)
+        return Admission(number, lane, due_ns, drained.last_request_id, "backoff")
 
     def close(self) -> list[int]:
         return list(self._waiting)
@@ -57,7 +81,7 @@ class FixedPlays:
     def opening(self) -> Sequence[Admission]:
         return self._admissions
 
-    def refill(self, lane: int | None, end_ns: int, last_request_id: str) -> None:
+    def refill(self, drained: Drained) -> None:
         return None
 
     def close(self) -> list[int]:

@@ -18,7 +18,7 @@ from heapq import heappop, heappush
 
 from msgspec import Struct
 
-from graphcore.admission import Admission, PlaySource
+from graphcore.admission import Admission, Drained, PlaySource
 from graphcore.deadline import Anchors, deadline
 from graphcore.errors import NoticeError, StalledError
 from graphcore.graph import Graph, Play, Request
@@ -49,6 +49,7 @@ class _OpenPlay(Struct, gc=False):
     latest_end_ns: int = 0
     latest_request_id: str = ""
     stopped_because: str | None = None
+    retry_after_ns: int | None = None
 
 
 class _Slot(Anchors, gc=False):
@@ -64,7 +65,16 @@ class _Slot(Anchors, gc=False):
 
 
 class Engine:
-    def __init__(self, graph: Graph, plays: PlaySource, sink: RecordSink, on_error: OnError = "stop-play") -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        plays: PlaySource,
+        sink: RecordSink,
+        on_error: OnError = "stop-play",
+        stamp_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`stamp_progress` is called before a cut-off, for the driver to bring the records in flight up to date."""
+        self._stamp_progress = stamp_progress
         self._rejected_notices = 0
         self._cut_off: CutOff | None = None
         self._graph = graph
@@ -87,7 +97,7 @@ class Engine:
         number = admission.play_number
         index = self._graph.first_index[number] + self._graph.plays[number].lead_row
         self.unclosed_plays += 1
-        heappush(self._schedule, (admission.due_ns, index, "admission", admission.gated_by, admission))
+        heappush(self._schedule, (admission.due_ns, index, admission.gate, admission.gated_by, admission))
 
     def next_due_ns(self) -> int | None:
         """The earliest known deadline, or None while all that is left waits for a notice."""
@@ -101,6 +111,14 @@ class Engine:
             stuck = next(slot.request.id for slot in self._unfinished())
             raise StalledError(f"Request {stuck!r} can never start: nothing is in flight and nothing is due.")
         return None
+
+    def due_by(self, until_ns: int) -> Iterator[int]:
+        """The indexes of the requests whose deadlines are known and no later than this, in no order."""
+        schedule, positions = self._schedule, [0]
+        for position in positions:  # A heap entry is never earlier than its parent, so late branches are skipped.
+            if position < len(schedule) and schedule[position][0] <= until_ns:
+                positions += (2 * position + 1, 2 * position + 2)
+                yield schedule[position][1]
 
     def take(self, now_ns: int) -> Release | None:
         """The next request that is due. One at a time, since its dispatch may make an earlier row due."""
@@ -162,6 +180,8 @@ class Engine:
         owner = slot.owner
         if end_ns > owner.latest_end_ns:
             owner.latest_end_ns, owner.latest_request_id = end_ns, record.request_id
+        if record.retry_after_ns is not None:
+            owner.retry_after_ns = max(record.retry_after_ns, owner.retry_after_ns or 0)
         self._finish(slot, record)
         if record.status in FAILURES and self._on_error != "continue":
             if self._on_error == "abort":
@@ -178,6 +198,7 @@ class Engine:
     def cut_off(self, now_ns: int, reason: str) -> None:
         """Cancel all that is left. The driver then drops what it has in flight."""
         self._cut_off = self._cut_off or CutOff(reason, now_ns)
+        self._stamp_progress()
         for slot in self._unfinished():
             record = slot.record
             if record is not None and record.end_perf_ns is not None:
@@ -185,8 +206,6 @@ class Engine:
                 continue
             if record is not None and (start_ns := slot.dispatch_ns or record.start_perf_ns):
                 record.start_perf_ns, record.end_perf_ns = start_ns, max(now_ns, start_ns)
-                if (record.first_token_perf_ns or 0) > now_ns:  # A model may know it ahead of time.
-                    record.first_token_perf_ns = None
             self._give_up(slot, "cancelled", reason)
         for owner in list(self._open_plays.values()):
             self._close(owner)
@@ -270,7 +289,8 @@ class Engine:
             return
         self._close(owner)
         self.unclosed_plays -= 1
-        if admission := self._plays.refill(owner.lane, owner.latest_end_ns, owner.latest_request_id):
+        drained = Drained(owner.lane, owner.latest_end_ns, owner.latest_request_id, owner.retry_after_ns)
+        if admission := self._plays.refill(drained):
             self.admit(admission)
 
     def _close(self, owner: _OpenPlay) -> None:

@@ -52,6 +52,11 @@ def require_count(option: str, value: int | None) -> None:
         raise InputError(f"{option} must be a whole number, 1 or more, not {value!r}.")
 
 
+def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
 def require_amount(option: str, value: float | None, *, allow_zero: bool = False) -> None:
     """Refuse an option that is given and is not a finite, positive number."""
     if value is not None and not (math.isfinite(value) and (value > 0 or (allow_zero and value == 0))):

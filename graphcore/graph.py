@@ -3,7 +3,7 @@
 Run folders store these structs as arrays, so a new field goes last and has a default.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Literal, Protocol
@@ -54,6 +54,10 @@ class Request(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True
     frozen: FrozenInput | None = None
     carried: dict[str, object] | None = None
     """Fields of the v2 format that only `convert` uses."""
+
+
+def total_tokens(request: Request) -> int:
+    return request.input_length + request.output_length
 
 
 class Play(Struct, frozen=True, gc=False, array_like=True):
@@ -125,18 +129,17 @@ class Graph:
                     parents.setdefault((play.id, child), session_of[parent_id])
         return parents
 
-    def describe_oversize(self, limit_tokens: int, models: Container[str] | None = None) -> str | None:
+    def describe_oversize(self, limit_tokens: int, need: Callable[[Request], int] = total_tokens) -> str | None:
         """If some requests need more tokens than this, says so and names the options that mend it."""
-        over = [r for r in self.requests if r.input_length + r.output_length > limit_tokens]
-        over = [request for request in over if models is None or request.model in models]
+        over = [request for request in self.requests if need(request) > limit_tokens]
         if not over:
             return None
-        largest = max(over, key=lambda request: request.input_length + request.output_length)
-        tokens = largest.input_length + largest.output_length
+        largest = max(over, key=need)
+        max_context = min(limit_tokens, min(map(total_tokens, over)) - 1)
         return (
             f"The server's {limit_tokens:,} tokens are too few for {counted(len(over), 'request')}; "
-            f"{largest.id!r} needs {tokens:,}. Leave out what is too long with --max-context {limit_tokens}, "
-            f"or shrink the trace with --token-scale {0.95 * limit_tokens / tokens:.2g}."
+            f"{largest.id!r} needs {need(largest):,}. Leave out what is too long with --max-context {max_context}, "
+            f"or shrink the trace with --token-scale {0.95 * limit_tokens / need(largest):.2g}."
         )
 
     def indexed_plays(self) -> Iterator[tuple[int, Play]]:

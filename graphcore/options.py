@@ -47,3 +47,5 @@ class Ending:
 
     cut_off: CutOff | None = None
     rejected_notices: int = 0
+    client_stall_ns: int = 0
+    """How long the process that keeps time was not running, in all."""

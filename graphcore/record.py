@@ -7,9 +7,10 @@ from msgspec import Struct
 from graphcore.graph import Request
 
 Status = Literal["ok", "error", "timeout", "cancelled", "skipped", "unreplayable"]
-Gate = Literal["admission", "floor", "dispatch", "completion"]
+Gate = Literal["admission", "backoff", "floor", "dispatch", "completion"]
 
 FAILURES: frozenset[Status] = frozenset({"error", "timeout"})
+LEAD_GATES: tuple[Gate, ...] = ("admission", "backoff")
 
 
 class Record(Struct, gc=False):
@@ -34,11 +35,18 @@ class Record(Struct, gc=False):
     usage_prompt_tokens: int | None = None
     usage_completion_tokens: int | None = None
     usage_cached_tokens: int | None = None
+    streamed_tokens: int | None = None
     length_mismatch: bool | None = None
-    body_sha256: str | None = None
-    http_status: int | None = None
     replica: int | None = None
     parent_truncated: bool | None = None
+    # Only a live run knows these.
+    body_sha256: str | None = None
+    http_status: int | None = None
+    connect_ns: int | None = None
+    stream_chunks: int | None = None
+    client_stall_ns: int | None = None
+    retry_after_ns: int | None = None
+    """Set if the server turned the request away: the wait that it asked for, or 0 if it named none."""
     # Only the batching model knows these. The five token counts add up to the prompt.
     queued_ns: int | None = None
     requeued_ns: int | None = None

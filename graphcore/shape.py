@@ -1,20 +1,26 @@
 """What a graph allows, whatever the server: its best cache reuse and its shortest duration."""
 
+from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
+from itertools import compress
 
-from graphcore.admission import Admission, PlayQueue
+from graphcore.admission import Admission, Drained, PlayQueue
 from graphcore.deadline import timeline
 from graphcore.graph import Graph
 from graphcore.prefix_tree import NO_SEGMENT
 
 
-def ideal_cache_reuse(graph: Graph) -> float:
-    """The share of prompt tokens that one unlimited cache would not compute twice."""
+def ideal_cache_reuse(graph: Graph, included: Iterable[bool] | None = None) -> float:
+    """The share of prompt tokens that one unlimited cache would not compute twice.
+
+    `included` says for each request whether to count it; at least one must be.
+    """
     tree = graph.prompts
     block_tokens = tree.block_tokens
     reached_tokens = [0] * len(tree.parent)
     total_tokens = distinct_tokens = 0
-    for leaf, request in zip(tree.leaf, graph.requests, strict=True):
+    prompts = zip(tree.leaf, graph.requests, strict=True)
+    for leaf, request in prompts if included is None else compress(prompts, included):
         total_tokens += request.input_length
         if request.input_length > reached_tokens[leaf]:
             reached_tokens[leaf] = request.input_length
@@ -40,6 +46,6 @@ def shortest_duration_ns(graph: Graph, lanes: int | None = None) -> int:
     end_ns = 0
     while endings:
         end_ns, lane = heappop(endings)
-        if admission := queue.refill(lane, end_ns, ""):
+        if admission := queue.refill(Drained(lane, end_ns, "")):
             heappush(endings, ending(admission))
     return end_ns

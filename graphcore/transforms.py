@@ -1,12 +1,14 @@
 """The trace options, as pure functions from graph to graph."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 from msgspec.structs import replace
 
+from graphcore.child_waits import without_child_waits
 from graphcore.errors import InputError, require_amount, require_count
 from graphcore.graph import Graph, Play, Request, make_play
 from graphcore.idle import cap_idle
@@ -36,7 +38,8 @@ class TraceOptions:
     time_scale
         Multiply floors and delays by this; 0 leaves only the order.
     floors
-        With roots, only roots keep their recorded start, so a faster server finishes a play sooner.
+        With roots, only roots keep their recorded start and the wait for a child is no delay, so a faster
+        server finishes a play sooner.
     repeat
         Make K copies of the plays, each with its own ids and prompts.
     """
@@ -60,6 +63,20 @@ class TraceOptions:
             raise InputError(f"--floors must be all or roots, not {self.floors!r}.")
 
 
+def combined(steps: Sequence[TraceOptions]) -> TraceOptions:
+    """Several steps as one, for showing and comparing what a trace went through."""
+
+    def merged(name: str, merge: Callable[[list[Any]], Any]) -> Any:
+        given = [value for step in steps if (value := getattr(step, name)) is not None]
+        return merge(given) if given else None
+
+    return TraceOptions(
+        **{name: merged(name, min) for name in ("plays", "max_context", "max_idle_s")},
+        **{name: merged(name, math.prod) for name in ("token_scale", "time_scale", "repeat")},
+        floors="roots" if any(step.floors == "roots" for step in steps) else "all",
+    )
+
+
 def apply_options(graph: Graph, options: TraceOptions) -> tuple[Graph, list[str]]:
     """The changed graph, and what the user should be told about it."""
     notes: list[str] = []
@@ -69,6 +86,8 @@ def apply_options(graph: Graph, options: TraceOptions) -> tuple[Graph, list[str]
         graph = _scale_tokens(graph, Fraction(str(options.token_scale)))
     if options.max_context is not None:
         graph, notes = _fit_context(graph, options.max_context)
+    if options.floors == "roots":  # Before times change, while delays and recorded durations still agree.
+        graph = attrs.evolve(graph, plays=tuple(without_child_waits(graph, play) for play in graph.plays))
     if options.max_idle_s is not None:
         max_idle_ns = s_to_ns(options.max_idle_s)
         graph = attrs.evolve(graph, plays=tuple(cap_idle(play, max_idle_ns) for play in graph.plays))

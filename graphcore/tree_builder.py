@@ -39,6 +39,7 @@ class TreeBuilder:
         self._ids: list[list[int]] = []
         self._scope: list[str] = []
         self._branches: dict[tuple[int, int, int], int] = {}
+        self._private_strands: set[int] = set()
         self._spare_blocks = MAX_BLOCKS
         self._next_private_id: dict[str, int] = {}
 
@@ -89,7 +90,12 @@ class TreeBuilder:
         scope = self._scope[strand]
         first = self._next_private_id.get(scope, _FIRST_PRIVATE_ID)
         self._next_private_id[scope] = first + 1
-        return self._branch(strand, depth, [first] * blocks), depth + blocks
+        self._private_strands.add(private := self._branch(strand, depth, [first] * blocks))
+        return private, depth + blocks
+
+    def is_private(self, position: Position) -> bool:
+        """Whether this prefix ends in blocks from `extend_private`."""
+        return position[0] in self._private_strands
 
     def truncate(self, position: Position, depth: int) -> Position:
         """The position of a prefix's first `depth` blocks, or the prefix itself if it is shorter."""

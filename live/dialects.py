@@ -12,6 +12,7 @@ class Dialect:
     length_keys: tuple[str, ...]
     """Each is set to the output length."""
     fields: Mapping[str, Any] = attrs.Factory(dict)
+    takes_stream_options: bool = True
 
 
 DIALECTS = (
@@ -25,8 +26,24 @@ DIALECTS = (
 
 STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 
-CONTEXT_LIMIT_KEYS = (("max_model_len",), ("meta", "n_ctx"), ("context_length",), ("context_window",))
-"""Where an entry of /v1/models may give its context limit."""
+CONTEXT_LIMIT_KEYS = ("max_model_len", "meta.n_ctx", "context_length", "context_window", "max_context_length")
+"""Where an entry of /v1/models may give its limit on prompt and output together."""
+PROMPT_LIMIT_KEYS = ("max_input_tokens",)
+PLACEHOLDER_MODEL = "unknown"
+"""What sglang-router lists when it does not know its workers' model."""
 
 RESERVED_KEYS = frozenset({"model", "messages", "prompt", "stream"}).union(*(d.length_keys for d in DIALECTS))
 """The trace decides these, so --extra-body may not."""
+
+
+def merged_fields(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge, and a null removes its field."""
+    merged = dict(fields)
+    for key, value in changes.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+            merged[key] = merged_fields(merged[key], value)
+        else:
+            merged[key] = value
+    return merged

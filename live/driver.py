@@ -5,8 +5,10 @@ All else (building bodies, digests, records, garbage) waits for a gap between de
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AsyncExitStack
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from itertools import islice
 from time import perf_counter_ns
 from typing import Any, Protocol
@@ -26,7 +28,8 @@ from live.frozen import FrozenReply
 from live.plan import Plan
 from live.requests import RequestMaker
 from live.runtime import manual_collection
-from live.transport import REUSE_WITHIN_S, Exchange, make_redactor, open_session
+from live.stalls import StallWatch
+from live.transport import Exchange, make_redactor, open_connections
 from live.words import TOKEN_BYTES
 
 _STARTS_PER_TURN = 4  # More would be stamped as sent while they still wait to be written.
@@ -40,6 +43,7 @@ _LIGHT_LOAD_REQUESTS = 16
 _PROMPTS_CACHED_PER_PLAY = 4
 _PREPARE_AT_MOST_NS = 2000 * NS_PER_MS
 _RECORDS_AT_MOST = 2048
+_DEMAND_COUNTED_TO = 1024
 
 
 class Recorder(Protocol):
@@ -65,7 +69,7 @@ def _working_set_bytes(job: Job) -> int:
 
 
 class Driver:
-    """Call `prepare`, then `run`, on one event loop."""
+    """Call `run` inside `prepared`, on one event loop."""
 
     def __init__(self, job: Job, recorder: Recorder, expected_plays: Iterable[int]) -> None:
         live = job.plan.options
@@ -86,16 +90,27 @@ class Driver:
         self._digests: dict[int, Digest] = {}
         self._records: list[tuple[int, Record]] = []
         self._replies: list[FrozenReply] = []
-        self._last_start_ns = 0
+        self._last_start_ns = self._stall_ns = 0
         self._working = False
 
-    def prepare(self, at_once: int) -> None:
-        """Builds the bodies of the plays that start first."""
-        for index in islice(self._expected_leads, at_once + _LEADS_AHEAD):
+    @asynccontextmanager
+    async def prepared(self, at_once: int) -> AsyncIterator[None]:
+        """Has bodies and sockets ready for the plays that start first."""
+        leads = list(islice(self._expected_leads, at_once + _LEADS_AHEAD))
+        for index in leads:
             self._bodies.expect(index)
         until_ns = perf_counter_ns() + _PREPARE_AT_MOST_NS
         while self._bodies.has_work and perf_counter_ns() < until_ns:
             self._bodies.work()
+        plan = self._job.plan
+        async with AsyncExitStack() as stack:
+            self._connections = [
+                await stack.enter_async_context(open_connections(target.address, plan.options, target.sockets))
+                for target in plan.targets
+            ]
+            counts = Counter(map(self._maker.target_number, leads[:at_once]))
+            await asyncio.gather(*(pool.open_ahead(counts[number]) for number, pool in enumerate(self._connections)))
+            yield
 
     async def run(self, origin_ns: int, plays: PlaySource, *, until_told: bool = False) -> Ending:
         """Runs until the plays have drained or, with `until_told`, until `finish` or a cut-off."""
@@ -104,21 +119,28 @@ class Driver:
         self._cut_off_ns = NEVER if duration_s is None else origin_ns + s_to_ns(duration_s)
         self._engine = Engine(job.graph, plays, self._hold_record, job.options.on_error)
         self._loop.set_exception_handler(self._on_loop_error)
-        async with AsyncExitStack() as stack:
-            self._sessions = [
-                await stack.enter_async_context(
-                    open_session(t.address, job.plan.options, reuse_within_s=REUSE_WITHIN_S * t.keeps_connections)
-                )
-                for t in job.plan.targets
-            ]
-            self._loop.call_soon(self._tick, stack.enter_context(manual_collection()), origin_ns)
+        for number, connections in enumerate(self._connections):
+            connections.demand = partial(self._demand, number)
+        self._stalls = StallWatch()
+        with manual_collection() as collect:
+            self._loop.call_soon(self._tick, collect, origin_ns)
             self._start_due()
             try:
                 await self._over
             finally:
                 self._abandon_exchanges()
         self.flush()
-        return self._engine.ending()
+        return attrs.evolve(self._engine.ending(), client_stall_ns=self._stall_ns)
+
+    def _demand(self, target_number: int, until_ns: int) -> int:
+        due = islice(self._engine.due_by(until_ns), _DEMAND_COUNTED_TO)
+        return sum(self._maker.target_number(index) == target_number for index in due)
+
+    def _look_for_stall(self) -> bool:
+        """Writing out what a cut-off left is slow, but nothing is being timed by then."""
+        stalled = not self._engine.ending().cut_off and self._stalls.look()
+        self._stall_ns = self._stalls.total_ns
+        return stalled
 
     def admit(self, admission: Admission) -> None:
         if not self._over.done():
@@ -127,6 +149,7 @@ class Driver:
 
     def cut_off(self, reason: str) -> None:
         if not self._over.done():
+            self._look_for_stall()
             self._engine.cut_off(perf_counter_ns(), reason)
             self.finish()
 
@@ -137,7 +160,10 @@ class Driver:
 
     def flush(self) -> None:
         records, replies, self._records, self._replies = self._records, self._replies, [], []
+        self._look_for_stall()
         for index, record in records:
+            if self._stall_ns and record.start_perf_ns and record.end_perf_ns:
+                record.client_stall_ns = self._stalls.within_ns(record.start_perf_ns, record.end_perf_ns) or None
             if (digest := self._digests.pop(index, None)) and record.start_perf_ns:
                 record.body_sha256 = digest.finish()
         self._recorder.store(records, replies)
@@ -169,14 +195,14 @@ class Driver:
             if self._engine.may_send(request.id):
                 record.replica = number
                 self._loop.call_soon(self._tell_dispatch, release)
-                await exchange.send(self._sessions[number], url, body, headers, self._redactor)
-                if self._timeout_ns and exchange.last_byte_ns - (record.start_perf_ns or 0) > self._timeout_ns:
+                await exchange.send(self._connections[number], url, body, headers, self._redactor)
+                if self._timeout_ns and self._waited_ns(record.start_perf_ns, exchange.last_byte_ns) > self._timeout_ns:
                     record.status, record.error = "timeout", self._timeout_error  # It ended between two checks.
                 if record.status == "ok":
                     record.length_mismatch = self._maker.lengths_differ(request, record)
                     if request.frozen:
-                        model, output = self._maker.renamed_model(request) or request.model, exchange.reply.output()
-                        self._replies.append(FrozenReply(index, model, output))
+                        model = self._job.plan.options.served_name(request.model) or request.model
+                        self._replies.append(FrozenReply(index, model, exchange.reply.output()))
                 del self._exchanges[index]
                 self._engine.ended(record, perf_counter_ns())
             else:
@@ -224,6 +250,7 @@ class Driver:
     def _tick(self, collect: Callable[[], None], last_tick_ns: int) -> None:
         if self._over.done():
             return
+        self._look_for_stall()
         now_ns = perf_counter_ns()
         no_gap = self._alarm.at_ns - now_ns < _TICK_NEEDS_NS or now_ns - self._last_start_ns < _SLICE_NEEDS_NS
         if no_gap and now_ns - last_tick_ns < _TICK_DEFERRED_AT_MOST_NS:
@@ -238,15 +265,17 @@ class Driver:
 
     def _expire(self, now_ns: int) -> None:
         live = self._job.plan.options
-        silent_since_ns = now_ns - s_to_ns(live.stall_s)
-        started_by_ns = now_ns - self._timeout_ns if self._timeout_ns else 0
+        silence_ns = s_to_ns(live.stall_s)
         for index, exchange in list(self._exchanges.items()):
             record = exchange.record
             if record.start_perf_ns is None or self._over.done():
                 continue
-            if exchange.last_byte_ns <= silent_since_ns:
+            if (
+                now_ns - exchange.last_byte_ns >= silence_ns
+                and self._waited_ns(exchange.last_byte_ns, now_ns) >= silence_ns
+            ):
                 record.error = f"no byte for {live.stall_s:g} s (--stall-s)"
-            elif record.start_perf_ns <= started_by_ns:
+            elif self._timeout_ns and self._waited_ns(record.start_perf_ns, now_ns) >= self._timeout_ns:
                 record.error = self._timeout_error
             else:
                 continue
@@ -256,6 +285,11 @@ class Driver:
             del self._exchanges[index]
             self._engine.ended(record, now_ns)
             self._start_due()
+
+    def _waited_ns(self, since_ns: int | None, until_ns: int) -> int:
+        """Our own stalls are not held against the server."""
+        self._look_for_stall()
+        return until_ns - (since_ns or 0) - self._stalls.within_ns(since_ns or 0, until_ns)
 
     def _abandon_exchanges(self) -> None:
         self._alarm.cancel()

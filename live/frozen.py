@@ -1,5 +1,7 @@
 """The only changes ever made to a recorded body."""
 
+from collections.abc import Container
+
 import msgspec
 from msgspec import Raw, Struct
 
@@ -14,6 +16,7 @@ class FrozenReply(Struct):
     output: str
 
 
-def for_replay(body: bytes, model: str | None) -> bytes:
-    """Asks for a stream with usage, and for another model if the user named one. All else keeps its bytes."""
-    return msgspec.json.encode({**_decode_fields(body), **STREAMING, **({"model": model} if model else {})})
+def for_replay(body: bytes, model: str | None, removed_keys: Container[str]) -> bytes:
+    """Asks for a stream with usage, and renames or removes what the user said to. All else keeps its bytes."""
+    fields = {**_decode_fields(body), **STREAMING, **({"model": model} if model else {})}
+    return msgspec.json.encode({key: value for key, value in fields.items() if key not in removed_keys})

@@ -2,11 +2,11 @@
 
 import pickle
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO
 
 import attrs
 
-from graphcore.admission import Admission
+from graphcore.admission import Admission, Drained
 from graphcore.record import Record
 from live.frozen import FrozenReply
 
@@ -35,12 +35,6 @@ class Stop:
 
 class Ready:
     pass
-
-
-class Drained(NamedTuple):
-    lane: int
-    end_ns: int
-    last_request_id: str
 
 
 @attrs.frozen

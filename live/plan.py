@@ -1,13 +1,13 @@
 """What pre-flight learned, and so how each request is to be sent."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 import msgspec
 
 from live.address import Address
-from live.dialects import STREAMING, Dialect
+from live.connections import Evidence
+from live.dialects import STREAMING, Dialect, merged_fields
 from live.options import LiveOptions
 
 
@@ -15,14 +15,15 @@ from live.options import LiveOptions
 class ServedModel:
     name: str
     dialect: Dialect
-    template_tokens: int
-    context_tokens: int | None
+    template_tokens: int = 0
+    context_tokens: int | None = None
+    prompt_limit_tokens: int | None = None
 
 
 @attrs.frozen
 class Target:
     address: Address
-    keeps_connections: bool
+    sockets: Evidence
     models: Mapping[str, ServedModel]
     """By the trace's model name."""
 
@@ -39,16 +40,15 @@ class Envelope:
     """The bytes of a synthetic request around its prompt."""
 
     def __init__(self, model: str, dialect: Dialect, options: LiveOptions) -> None:
-        fields: dict[str, Any] = {"model": model, **STREAMING, **dialect.fields}
-        for key, value in options.extra_body.items():
-            merges = isinstance(value, Mapping) and isinstance(fields.get(key), Mapping)
-            fields[key] = {**fields[key], **value} if merges else value
+        streaming = STREAMING if dialect.takes_stream_options else {"stream": True}
+        fields = merged_fields({"model": model, **streaming, **dialect.fields}, options.extra_body)
+        length_keys = [key for key in dialect.length_keys if key not in options.extra_body]
         if options.endpoint == "chat":
             opening, self.closing = b'"messages":[{"role":"user","content":"', b'"}]}'
         else:
             opening, self.closing = (b'"prompt":"', b'"}') if options.prompts == "text" else (b'"prompt":[', b"]}")
-        self._lengths = len(dialect.length_keys)
-        self._length_format = b"{" + b"".join(b'"%b":%%d,' % key.encode() for key in dialect.length_keys)
+        self._lengths = len(length_keys)
+        self._length_format = b"{" + b"".join(b'"%b":%%d,' % key.encode() for key in length_keys)
         self._after_lengths = msgspec.json.encode(fields)[1:-1] + b"," + opening
 
     def opening(self, output_tokens: int) -> bytes:

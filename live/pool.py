@@ -6,10 +6,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic, perf_counter_ns
 
-from graphcore.admission import Admission, PlayQueue
+from graphcore.admission import Admission, Drained, PlayQueue
 from graphcore.engine import unsent_records
 from graphcore.errors import RunError
 from graphcore.options import DURATION_REACHED, CutOff, Ending
@@ -18,8 +19,10 @@ from live.driver import Job, Recorder
 from live.frozen import FrozenReply
 from live.messages import Ready, Results, Share, Start, Stop, receive, send
 from live.single import choose_origin, opening_by_deadline
+from live.stalls import StallWatch
 
 _POLL_S = 0.1
+_OUR_HOME = str(Path(__file__).parent.parent)  # First on a worker's path, so that a user's live.py does not hide us.
 # A worker reports ten times a second, so one that is silent this long has hung.
 _LEAST_PATIENCE_S, _MOST_PATIENCE_S, _PATIENCE_AFTER_STOP_S = 10, 60, 1.5
 
@@ -34,7 +37,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for this process to act on, so that the folder is completed.
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [_OUR_HOME, *sys.path]))},
         )
         self._heard_s = monotonic()
         self._orders: SimpleQueue[object] = SimpleQueue()
@@ -44,7 +47,10 @@ class _Worker:
     def tell(self, order: object) -> None:
         self._orders.put(order)
         if isinstance(order, Start | Stop):
-            self._heard_s = monotonic()
+            self.restart_patience()
+
+    def restart_patience(self) -> None:
+        self._heard_s = monotonic()
 
     def silent_s(self) -> float:
         return monotonic() - self._heard_s
@@ -80,7 +86,8 @@ class _Pool:
         self._left = len(graph.requests)
         self._cancelled = False
         self._cut_off: CutOff | None = None
-        self._rejected_notices = 0
+        self._rejected_notices = self._worker_stall_ns = 0
+        self._retry_after_ns: dict[int, int] = {}  # By play, in case its worker dies before it says so.
         self.started: list[_Worker] = []
         self._active: list[_Worker] = []
 
@@ -114,9 +121,13 @@ class _Pool:
     def run(self) -> Ending:
         stopped = False
         patience_s = max(_LEAST_PATIENCE_S, min(_MOST_PATIENCE_S, self._job.plan.options.stall_s))
+        stalls = StallWatch()
         while self._active:
             with suppress(Empty):
                 self._hear(*self._inbox.get(timeout=_POLL_S))
+            if stalls.look():  # It was this process that fell silent.
+                for worker in self._active:
+                    worker.restart_patience()
             if self._left and (reason := self._recorder.stop_reason()):
                 self._cut_off = self._cut_off or CutOff(reason, perf_counter_ns())
             if not stopped and (self._cut_off or not self._left):
@@ -130,16 +141,17 @@ class _Pool:
             self._cut_off = self._cut_off or CutOff("every worker died", perf_counter_ns())
             waiting = [number for number, unrecorded in enumerate(self._unrecorded) if unrecorded]
             self._store(self._missing_records(waiting, "cancelled", self._cut_off.reason), [])
-        return Ending(self._cut_off, self._rejected_notices)
+        return Ending(self._cut_off, self._rejected_notices, max(stalls.total_ns, self._worker_stall_ns))
 
     def _hear(self, worker: _Worker, message: object) -> None:
         match message:
             case Results(records, replies, drained):
                 if drained:
-                    self._refill(worker, *drained)
+                    self._refill(worker, drained)
                 for number in self._store(records, replies):
                     del worker.plays[number]
-            case Ending(cut_off, rejected_notices):
+            case Ending(cut_off, rejected_notices, client_stall_ns):
+                self._worker_stall_ns = max(self._worker_stall_ns, client_stall_ns)
                 self._active.remove(worker)
                 self._rejected_notices += rejected_notices
                 # The clock may run out on a worker with nothing to do, which cuts nothing off.
@@ -149,8 +161,8 @@ class _Pool:
                 self._active.remove(worker)
                 self._fail_plays(worker)
 
-    def _refill(self, worker: _Worker, lane: int | None, end_ns: int, last_request_id: str) -> None:
-        if not self._cut_off and (admission := self._queue.refill(lane, end_ns, last_request_id)):
+    def _refill(self, worker: _Worker, drained: Drained) -> None:
+        if not self._cut_off and (admission := self._queue.refill(drained)):
             worker.plays[admission.play_number] = admission
             worker.tell(admission)
 
@@ -167,7 +179,8 @@ class _Pool:
             self._store(lost, [])
             if self._active:
                 heir = min(self._active, key=lambda worker: len(worker.plays))
-                self._refill(heir, admission.lane, now_ns, lost[0][1].request_id)
+                retry_after_ns = self._retry_after_ns.get(number)
+                self._refill(heir, Drained(admission.lane, now_ns, lost[0][1].request_id, retry_after_ns))
 
     def _missing_records(self, plays: Iterable[int], status: Status, reason: str) -> list[tuple[int, Record]]:
         blank = (pair for number in plays for pair in unsent_records(self._job.graph, number, status, reason))
@@ -182,6 +195,8 @@ class _Pool:
             self._recorded[index] = True
             self._cancelled = self._cancelled or record.status == "cancelled"
             self._unrecorded[number := self._play_numbers[record.play_id]] -= 1
+            if record.retry_after_ns is not None:
+                self._retry_after_ns[number] = max(record.retry_after_ns, self._retry_after_ns.get(number, 0))
             if not self._unrecorded[number]:
                 whole.append(number)
         return whole

@@ -2,210 +2,185 @@
 
 import asyncio
 import secrets
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import aiohttp
 import attrs
-import msgspec
 
 from graphcore.errors import InputError
-from graphcore.graph import Graph
+from graphcore.graph import Endpoint, Graph, Request
 from graphcore.record import Record
-from live.address import PATHS, Address
-from live.dialects import CONTEXT_LIMIT_KEYS, DIALECTS, Dialect
+from live.address import Address
+from live.connections import Evidence
+from live.dialects import CONTEXT_LIMIT_KEYS, DIALECTS, PLACEHOLDER_MODEL, PROMPT_LIMIT_KEYS, Dialect
 from live.options import LiveOptions
-from live.plan import Envelope, Plan, ServedModel, Target
-from live.transport import (
-    NETWORK_ERRORS,
-    REUSE_WITHIN_S,
-    Exchange,
-    describe_network_error,
-    fault_text,
-    make_redactor,
-    open_session,
-)
+from live.plan import Plan, ServedModel, Target
+from live.prober import PROBE_OUTPUT_TOKENS, Listing, Prober
+from live.requests import PROMPT_TOLERANCE
+from live.transport import open_connections
 from live.words import TOKEN_IDS, WORDS
 
-_LISTING_TIMEOUT_S = 15
-_PROBE_TIMEOUT_S = 300  # A first request may wait for the model to load.
-_IDLE_TEST_S = 1.25 * REUSE_WITHIN_S
-_LISTING_BYTES = 16 * 2**20
-_LENGTH_PROBE_TOKENS = 16
 _TEMPLATE_PROBE_TOKENS = 8
 _INVITES_A_SHORT_REPLY = b"Reply with the single word OK."
 _PROBE_FIRST_WORD, _PROBE_FIRST_ID = "test", TOKEN_IDS.stop  # Outside what prompts are made of.
 _BAD_BODY_STATUSES = (400, 422)
-_KEY_REMEDY = "Put the key in DAGREPLAY_API_KEY, or name its variable with --api-key-env."
 
 
 async def preflight(graph: Graph, options: LiveOptions) -> Plan:
-    synthetic = dict.fromkeys(request.model for request in graph.requests if request.frozen is None)
     known = {request.model for request in graph.requests} if options.model_map else set()
     if strays := sorted(options.model_map.keys() - known):
         raise InputError(f"--model-map names {strays[0]!r}, but the trace's models are {sorted(known)}. Correct it.")
-    probers = [_Prober(Address.parse(url), options) for url in options.urls]
-    found = await asyncio.gather(*(prober.probe(list(synthetic)) for prober in probers), return_exceptions=True)
+    notes: list[str] = []
+    examinations = (_examine(Address.parse(url), graph, options, notes) for url in options.urls)
     targets = []
-    for target in found:
+    for target in await asyncio.gather(*examinations, return_exceptions=True):
         if isinstance(target, BaseException):
             raise target
-        _check_fit(graph, target)
         targets.append(target)
-    return Plan(options, tuple(targets), secrets.token_hex(6), tuple(note for p in probers for note in p.notes))
+    return Plan(options, tuple(targets), secrets.token_hex(6), tuple(dict.fromkeys(notes)))
 
 
-def _check_fit(graph: Graph, target: Target) -> None:
-    for trace_model, served in target.models.items():
-        if served.context_tokens:
-            names = {name for name, other in target.models.items() if other.name == served.name}
-            if trace_model == min(names) and (fault := graph.describe_oversize(served.context_tokens, names)):
-                raise InputError(f"{target.address}, model {served.name!r}: {fault}")
-
-
-class _Prober:
-    def __init__(self, address: Address, options: LiveOptions) -> None:
-        self.notes: list[str] = []
-        self._address, self._options = address, options
-        self._redactor = make_redactor(options)
-        if address.login and options.api_key:
-            raise InputError(f"{address} has a login, and an API key is set too. Only one can be sent: drop one.")
-
-    async def probe(self, trace_models: list[str]) -> Target:
-        async with open_session(self._address, self._options) as session:
-            listed = await self._list_models(session)
-            names = {trace_model: self._served_name(trace_model, listed) for trace_model in trace_models}
-            served = {name: await self._learn_dialect(session, name, listed) for name in dict.fromkeys(names.values())}
-        keeps_connections = False  # With only frozen inputs nothing is posted to find out, so take the safe side.
+async def _examine(address: Address, graph: Graph, options: LiveOptions, notes: list[str]) -> Target:
+    if address.login and options.api_key:
+        raise InputError(f"{address} has a login, and an API key is set too. Only one can be sent: drop one.")
+    synthetic = dict.fromkeys(request.model for request in graph.requests if request.frozen is None)
+    frozen = {r.model: r.frozen.endpoint for r in graph.requests if r.frozen and not r.frozen.unreplayable}
+    async with open_connections(address, options, Evidence()) as connections:
+        prober = Prober(address, options, connections)
+        needs_list = any(options.served_name(name) is None for name in synthetic)
+        examiner = _Examiner(prober, await prober.list_models(retry=needs_list), options, notes)
+        names = {trace_model: examiner.served_name(trace_model) for trace_model in synthetic}
+        served = {name: await examiner.learn(name) for name in dict.fromkeys(names.values())}
+        for trace_model, endpoint in frozen.items():
+            await examiner.check_frozen(graph, trace_model, endpoint)
         for name, model in served.items():
-            served[name], keeps_connections = await self._measure_template(model)
-        return Target(self._address, keeps_connections, {trace: served[name] for trace, name in names.items()})
+            trace_models = {trace_model for trace_model in names if names[trace_model] == name}
+            _check_fit(graph, trace_models, model, address)
+            _check_template(graph, trace_models, model, address, options, notes)
+        return Target(address, await connections.learn(), {trace: served[name] for trace, name in names.items()})
 
-    async def _list_models(self, session: aiohttp.ClientSession) -> dict[str, Mapping[str, Any]]:
-        timeout_s = min(_LISTING_TIMEOUT_S, self._options.stall_s)
-        body = b""
-        try:
-            async with (
-                asyncio.timeout(timeout_s),
-                session.get(self._address.at("/models"), allow_redirects=False) as got,
-            ):
-                while len(body) < _LISTING_BYTES and (data := await got.content.readany()):
-                    body += data
-        except TimeoutError:
+
+def _check_fit(graph: Graph, trace_models: set[str], served: ServedModel, address: Address) -> None:
+    def prompt_tokens(request: Request) -> int:
+        return request.input_length if request.model in trace_models and not request.frozen else 0
+
+    def all_tokens(request: Request) -> int:
+        return prompt_tokens(request) and request.input_length + max(1, request.output_length)
+
+    for limit, need in ((served.context_tokens, all_tokens), (served.prompt_limit_tokens, prompt_tokens)):
+        if limit and (fault := graph.describe_oversize(limit, need)):
+            raise InputError(f"{address}, model {served.name!r}: {fault}")
+
+
+def _check_template(
+    graph: Graph, trace_models: set[str], served: ServedModel, address: Address, options: LiveOptions, notes: list[str]
+) -> None:
+    """A prompt is shortened by what the server adds to it, but never to less than one token."""
+    if not served.template_tokens:
+        return
+    lengths = [r.input_length for r in graph.requests if r.model in trace_models and not r.frozen]
+    excess = sum(max(0, served.template_tokens + 1 - length) for length in lengths) / sum(lengths)
+    if excess > PROMPT_TOLERANCE:
+        fault = (
+            f"{address} adds {served.template_tokens:,} tokens to every prompt, which is more than some prompts have. "
+            f"The trace's prompt tokens would grow by {excess:.1%}."
+        )
+        if not options.loose_lengths:
             raise InputError(
-                f"{self._address} did not answer in {timeout_s:g} s. Check the URL and the server."
-            ) from None
-        except NETWORK_ERRORS as error:
-            cause = fault_text(describe_network_error(error), self._redactor)
-            raise InputError(f"{self._address} is unreachable: {cause}. Check the URL and the server.") from None
-        if got.status in (401, 503):
-            cause = fault_text((f"HTTP {got.status}", body.decode(errors="replace")), self._redactor)
-            remedy = _KEY_REMEDY if got.status == 401 else "Wait until the server is ready."
-            raise InputError(f"{self._address} refused to list its models: {cause}. {remedy}")
-        try:
-            return {str(entry["id"]): entry for entry in msgspec.json.decode(body)["data"]}
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return {}
+                f"{fault} Use --endpoint completions or longer prompts, or accept it with --loose-lengths."
+            )
+        notes.append(fault)
 
-    def _served_name(self, trace_model: str, listed: Mapping[str, object]) -> str:
-        if name := self._options.model_map.get(trace_model, self._options.model):
+
+@attrs.frozen
+class _Examiner:
+    prober: Prober
+    listing: Listing
+    options: LiveOptions
+    notes: list[str]
+
+    def served_name(self, trace_model: str) -> str:
+        listed, address = list(self.listing.models), self.prober.address
+        if name := self.options.served_name(trace_model):
             return name
+        if self.listing.failure:
+            raise InputError(f"{address} did not list its models: {self.listing.failure} Or name one with --model.")
+        if listed == [PLACEHOLDER_MODEL]:
+            raise InputError(f"{address} lists only {PLACEHOLDER_MODEL!r}, as routers do. Name the model with --model.")
         if len(listed) == 1:
-            return next(iter(listed))
+            return listed[0]
         if trace_model in listed:
             return trace_model
-        found = f"several models ({self._redactor.error(', '.join(list(listed)[:8]))})" if listed else "no model"
-        raise InputError(f"{self._address} lists {found}. Check the URL, and name one with --model.")
+        found = f"several models ({self.prober.named(self.listing)})" if listed else "no model"
+        raise InputError(f"{address} lists {found}. Check the URL, and name one with --model.")
 
-    async def _learn_dialect(
-        self, session: aiohttp.ClientSession, name: str, listed: Mapping[str, Mapping[str, Any]]
-    ) -> ServedModel:
-        entry = listed.get(name) or (next(iter(listed.values())) if len(listed) == 1 else {})
-        prompt = _INVITES_A_SHORT_REPLY if self._options.prompts == "text" else self._fresh_prompt()
+    async def learn(self, name: str) -> ServedModel:
+        prompt = _INVITES_A_SHORT_REPLY if self.options.prompts == "text" else self._fresh_prompt()
+        dialect, forces_length = await self._find_dialect(name, prompt, self.options)
+        if not forces_length:
+            self.notes.append(
+                f"{self.prober.address} cannot be made to give an exact output length. "
+                "Short replies will be length mismatches, which fail the run without --loose-lengths."
+            )
+        probe = await self.prober.post(name, dialect, self._fresh_prompt(), self.options)
+        if probe.status != "ok":
+            raise self.prober.refusal(name, probe, self.listing)
+        if probe.usage_prompt_tokens is None:
+            self.notes.append(f"{self.prober.address} reports no usage, so token counts will be unknown.")
+        template_tokens = max(0, (probe.usage_prompt_tokens or 0) - _TEMPLATE_PROBE_TOKENS)
+        limits = self._limit(name, CONTEXT_LIMIT_KEYS), self._limit(name, PROMPT_LIMIT_KEYS)
+        return ServedModel(name, dialect, template_tokens, *limits)
+
+    async def check_frozen(self, graph: Graph, trace_model: str, endpoint: Endpoint) -> None:
+        """Posts a probe only for a model that is not listed, since some servers take any name."""
+        name = self.options.served_name(trace_model) or trace_model
+        if name not in self.listing.models and (self.listing.models or self.listing.failure):
+            plain = attrs.evolve(self.options, endpoint=endpoint, prompts="text", extra_body={})
+            await self._find_dialect(name, _INVITES_A_SHORT_REPLY, plain, [d for d in DIALECTS if not d.fields])
+        limit = self._limit(name, (*CONTEXT_LIMIT_KEYS, *PROMPT_LIMIT_KEYS))
+        measured = (r for r in graph.requests if r.model == trace_model and r.frozen and not r.frozen.lengths_estimated)
+        if limit and (over := next((request for request in measured if request.input_length > limit), None)):
+            raise InputError(
+                f"{self.prober.address}, model {name!r}: branch {over.id!r} had {over.input_length:,} prompt tokens, "
+                f"and the server takes {limit:,}. Leave out what is too long with --max-context {limit}."
+            )
+
+    async def _find_dialect(
+        self, name: str, prompt: bytes, options: LiveOptions, dialects: Iterable[Dialect] = DIALECTS
+    ) -> tuple[Dialect, bool]:
+        """The first dialect that forces the length, or else the first that is accepted; and which of the two."""
         accepted: list[Dialect] = []
         refusals: list[Record] = []
-        for dialect in DIALECTS:
-            if accepted and not dialect.fields:  # Nothing further down can force the length either.
-                break
-            probe = await self._post(session, name, dialect, prompt, _LENGTH_PROBE_TOKENS)
-            tokens = probe.usage_completion_tokens
-            if probe.status != "ok":
-                refusals.append(probe)
-                if probe.http_status not in _BAD_BODY_STATUSES:
+        for takes_stream_options in (True, False):
+            for dialect in (attrs.evolve(d, takes_stream_options=takes_stream_options) for d in dialects):
+                if accepted and not dialect.fields:  # Nothing further down can force the length either.
                     break
-            elif tokens in (None, _LENGTH_PROBE_TOKENS):
-                return ServedModel(name, dialect, 0, _context_limit(entry))
-            else:
-                accepted.append(dialect)
-        if not accepted:
-            raise self._probe_error(name, refusals[-1], listed)
-        self.notes.append(
-            f"{self._address} cannot be made to give an exact output length. "
-            "Short replies will be length mismatches, which fail the run without --loose-lengths."
-        )
-        return ServedModel(name, accepted[0], 0, _context_limit(entry))
+                probe = await self.prober.post(name, dialect, prompt, options)
+                if probe.status == "ok" and probe.usage_completion_tokens in (None, PROBE_OUTPUT_TOKENS):
+                    return dialect, True
+                if probe.status == "ok":
+                    accepted.append(dialect)
+                elif probe.http_status in _BAD_BODY_STATUSES or accepted:
+                    refusals.append(probe)
+                else:
+                    raise self.prober.refusal(name, probe, self.listing)
+            if accepted:
+                return accepted[0], False
+        raise self.prober.refusal(name, refusals[-1], self.listing)
 
-    async def _measure_template(self, model: ServedModel) -> tuple[ServedModel, bool]:
-        """The same probe shows whether the server leaves a socket open after a stream, whatever it claims."""
-        opened = 0
-
-        async def count_opening(*_: object) -> None:
-            nonlocal opened
-            opened += 1
-
-        trace = aiohttp.TraceConfig()
-        trace.on_connection_create_start.append(count_opening)
-        kept = False
-        async with open_session(self._address, self._options, reuse_within_s=_PROBE_TIMEOUT_S, trace=trace) as session:
-            probe = await self._post(session, model.name, model.dialect, self._fresh_prompt(), 1)
-            if probe.status != "ok":
-                raise self._probe_error(model.name, probe, {})
-            if not self._options.fresh_connections:
-                await asyncio.sleep(_IDLE_TEST_S)
-                with suppress(InputError):
-                    await self._list_models(session)
-                    kept = opened == 1
-        if probe.usage_prompt_tokens is None:
-            self.notes.append(f"{self._address} reports no usage, so token counts will be unknown.")
-        overhead = max(0, (probe.usage_prompt_tokens or 0) - _TEMPLATE_PROBE_TOKENS)
-        return attrs.evolve(model, template_tokens=overhead), kept
+    def _limit(self, name: str, keys: Iterable[str]) -> int | None:
+        listed = self.listing.models
+        entry = listed.get(name) or (next(iter(listed.values())) if len(listed) == 1 else {})
+        for path in keys:
+            value: Any = entry
+            for key in path.split("."):
+                value = value.get(key) if isinstance(value, Mapping) else None
+            if isinstance(value, int) and value > 0:
+                return value
+        return None
 
     def _fresh_prompt(self) -> bytes:
         draws = secrets.token_bytes(_TEMPLATE_PROBE_TOKENS - 1)
-        if self._options.prompts == "text":
+        if self.options.prompts == "text":
             return " ".join([_PROBE_FIRST_WORD, *(WORDS[draw] for draw in draws)]).encode()
         return ",".join(map(str, [_PROBE_FIRST_ID, *(TOKEN_IDS[draw] for draw in draws)])).encode()
-
-    async def _post(
-        self, session: aiohttp.ClientSession, model: str, dialect: Dialect, prompt: bytes, tokens: int
-    ) -> Record:
-        envelope, exchange = Envelope(model, dialect, self._options), Exchange(Record("probe", "", ""))
-        body, url = (
-            envelope.opening(tokens) + prompt + envelope.closing,
-            self._address.at(PATHS[self._options.endpoint]),
-        )
-        try:
-            async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                await exchange.send(session, url, body, {}, self._redactor)
-        except TimeoutError:
-            exchange.record.error = f"no reply in {_PROBE_TIMEOUT_S} s"
-        return exchange.record
-
-    def _probe_error(self, model: str, probe: Record, listed: Mapping[str, object]) -> InputError:
-        remedy = "Check --url, --model, --endpoint and --extra-body."
-        if probe.http_status in (401, 403):
-            remedy = _KEY_REMEDY
-        elif listed and model not in listed:
-            remedy = f"Its models are: {self._redactor.error(', '.join(list(listed)[:8]))}."
-        return InputError(f"{self._address} failed a test request for model {model!r}: {probe.error}. {remedy}")
-
-
-def _context_limit(entry: Mapping[str, Any]) -> int | None:
-    for keys in CONTEXT_LIMIT_KEYS:
-        value: Any = entry
-        for key in keys:
-            value = value.get(key) if isinstance(value, Mapping) else None
-        if isinstance(value, int) and value > 0:
-            return value
-    return None

@@ -1,14 +1,18 @@
 """Follows an OpenAI-style reply, and decides whether it proves success."""
 
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from live.sse import ErrorEvent, EventParser
 
-NORMAL_FINISHES = frozenset({"stop", "length", "tool_calls", "function_call", "content_filter"})
+NORMAL_FINISHES = frozenset(
+    {"stop", "eos", "eos_token", "stop_sequence", "end_turn", "end_id", "complete", "repetition"}
+    | {"length", "max_tokens", "model_length", "tool_calls", "tool_call", "tool_use", "function_call"}
+    | {"content_filter", "refusal", "safety", "recitation"}
+)
+"""The model ended its reply, or a limit or a filter did. Any other reason, such as `abort`, is a failure."""
 ERROR_TEXT_BYTES = 8192
 MAX_KEPT_CHARS = 64 * 2**20
 
@@ -31,8 +35,9 @@ class _Part(Struct, gc=False):
 
 class _Delta(Struct, gc=False):
     content: str | list[_Part] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    reasoning: Any = None  # Text, or a list of parts.
+    reasoning_content: Any = None
+    reasoning_details: Any = None
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
     function_call: _Function | None = None
@@ -50,14 +55,26 @@ class _PromptDetails(Struct, gc=False):
     cached_tokens: Count | None = None
 
 
+class _CompletionDetails(Struct, gc=False):
+    reasoning_tokens: Count | None = None
+
+
 class Usage(Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
     prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens_details: _CompletionDetails | None = None
+    prompt_cache_hit_tokens: Count | None = None  # DeepSeek
+    cache_read_input_tokens: Count | None = None  # Gateways to Anthropic
+    cached_tokens: Count | None = None  # Moonshot, Together
 
-    @property
-    def cached_tokens(self) -> int | None:
-        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+    def cached_prompt_tokens(self) -> int | None:
+        """None if the server gave no count, or one that cannot be true."""
+        standard = self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+        for count in (standard, self.prompt_cache_hit_tokens, self.cache_read_input_tokens, self.cached_tokens):
+            if count is not None:
+                return None if self.prompt_tokens is not None and count > self.prompt_tokens else count
+        return None
 
 
 class _Chunk(Struct, gc=False):
@@ -74,15 +91,15 @@ _decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
 class Reply:
-    def __init__(
-        self, *, keep_output: bool = False, is_normal: Callable[[str], bool] = NORMAL_FINISHES.__contains__
-    ) -> None:
-        self.first_token_ns: int | None = None
-        self.last_token_ns: int | None = None
+    def __init__(self, *, keep_output: bool = False) -> None:
         self.last_event_ns: int | None = None
         self.usage = _NO_USAGE
+        # Chunks with output, and chunks with none. A special token streams as an empty one.
+        self._full_chunks = self._empty_chunks = 0
+        self._first_full_ns = self._last_full_ns = self._first_empty_ns = self._last_empty_ns = 0
+        self._empty_finish_ns = 0
+        self._opened = self._streams_reasoning = False
         self._finished_by_choice = {0: False}
-        self._is_normal = is_normal
         self.fault: tuple[str, str] | None = None
         """What is wrong with the reply: our words, then the server's."""
         self._parser = EventParser()
@@ -109,7 +126,7 @@ class Reply:
         if self.fault or not events:
             return
         self.last_event_ns = now_ns
-        has_output = False
+        full_chunks = 0
         for event in events[:-1] if events[-1] == _DONE and type(events[-1]) is bytes else events:
             try:
                 chunk = _decode_chunk(event)
@@ -125,26 +142,64 @@ class Reply:
                 self.usage = chunk.usage  # Some servers send a running total with every chunk.
             for choice in chunk.choices or ():
                 delta = choice.delta or choice.message
-                if (delta and (delta.content or _has_other_output(delta))) or choice.text:
-                    has_output = True
+                if (delta and (delta.content or self._has_other_output(delta))) or choice.text:
+                    full_chunks += 1
                     if self._keep_output and not choice.index:
                         self._keep(choice.text, delta)
+                else:
+                    self._take_empty(choice, now_ns, after_output=full_chunks > 0)
                 if choice.index:
                     self._finished_by_choice.setdefault(choice.index, False)
                 if choice.finish_reason:
                     self._finished_by_choice[choice.index or 0] = True
-                    if not self._is_normal(choice.finish_reason):
+                    if choice.finish_reason.lower() not in NORMAL_FINISHES:
                         self._fail("abnormal finish reason", choice.finish_reason.encode())
             if self.fault:
                 break
-        if has_output:
-            self.last_token_ns = now_ns
-            self.first_token_ns = self.first_token_ns or now_ns
+        if full_chunks:
+            self._full_chunks += full_chunks
+            self._first_full_ns, self._last_full_ns = self._first_full_ns or now_ns, now_ns
+
+    def token_times(self) -> tuple[int | None, int | None, int]:
+        """When the first and the last token came, and in how many chunks."""
+        first_ns, last_ns, chunks = self._first_full_ns, self._last_full_ns, self._full_chunks
+        tokens = self.usage.completion_tokens
+        # With more chunks than tokens, the empty ones were a gateway's heartbeats.
+        if self._empty_chunks and (tokens is None or chunks + self._empty_chunks <= tokens):
+            first_ns = min(self._first_empty_ns, first_ns or self._first_empty_ns)
+            last_ns, chunks = max(last_ns, self._last_empty_ns), chunks + self._empty_chunks
+        if self._empty_finish_ns and chunks + 1 == tokens:  # The finish reason came with the last token.
+            first_ns, last_ns, chunks = first_ns or self._empty_finish_ns, self._empty_finish_ns, chunks + 1
+        return first_ns or None, last_ns or None, chunks
+
+    def streamed_tokens(self) -> int | None:
+        """The tokens that usage counts, less any reasoning that the server kept to itself."""
+        tokens, details = self.usage.completion_tokens, self.usage.completion_tokens_details
+        if tokens is None or self._streams_reasoning or not (details and details.reasoning_tokens):
+            return tokens
+        return min(tokens, max(tokens - details.reasoning_tokens, self.token_times()[2]))
 
     def output(self) -> str:
         """The text, then a line for each tool call. Call ids and reasoning are left out."""
         calls = (f"[tool call] {''.join(name)}({''.join(arguments)})" for name, arguments in self._calls.values())
         return "\n".join(filter(None, ["".join(self._text), *calls]))
+
+    def _has_other_output(self, delta: _Delta) -> bool:
+        if delta.reasoning or delta.reasoning_content or delta.reasoning_details:
+            self._streams_reasoning = True
+            return True
+        return bool(delta.tool_calls or delta.function_call or delta.refusal)
+
+    def _take_empty(self, choice: _Choice, now_ns: int, *, after_output: bool) -> None:
+        if self._finished_by_choice.get(choice.index or 0) or (choice.delta is None and choice.text is None):
+            return
+        opens = choice.delta is not None and not (self._opened or self._full_chunks or after_output)
+        self._opened = True
+        if choice.finish_reason:
+            self._empty_finish_ns = now_ns
+        elif not opens:
+            self._empty_chunks += 1
+            self._first_empty_ns, self._last_empty_ns = self._first_empty_ns or now_ns, now_ns
 
     def _fail(self, cause: str, evidence: bytes) -> None:
         self.fault = self.fault or (cause, evidence[:ERROR_TEXT_BYTES].decode(errors="replace"))
@@ -164,7 +219,3 @@ class Reply:
             self._kept_chars += len(name[-1]) + len(arguments[-1]) + 16
         if self._kept_chars > MAX_KEPT_CHARS:
             self._fail(f"the output is over {MAX_KEPT_CHARS >> 20} MiB", b"")
-
-
-def _has_other_output(delta: _Delta) -> bool:
-    return bool(delta.reasoning or delta.reasoning_content or delta.tool_calls or delta.function_call or delta.refusal)

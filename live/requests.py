@@ -8,11 +8,11 @@ from graphcore.engine import Release
 from graphcore.graph import Graph, Request
 from graphcore.record import Record
 from live.frozen import for_replay
-from live.headers import replay_headers
+from live.headers import ReplayHeaders
 from live.plan import Envelope, Plan
 from live.prompts import PromptMaker
 
-_PROMPT_TOLERANCE = 0.02
+PROMPT_TOLERANCE = 0.02
 
 
 class RequestMaker:
@@ -20,6 +20,8 @@ class RequestMaker:
         options = plan.options
         self._graph, self._plan = graph, plan
         self._parent_sessions = graph.parent_sessions
+        self._headers = ReplayHeaders(options.session_headers, options.headers)
+        self._removed_keys = {key for key, value in options.extra_body.items() if value is None}
         self._prompts = PromptMaker(graph.prompts, options.salt, options.prompts, cache_bytes)
         self._envelopes = [
             {name: Envelope(served.name, served.dialect, options) for name, served in target.models.items()}
@@ -34,16 +36,14 @@ class RequestMaker:
         record = release.record
         play_token = f"{self._plan.run_token}-{bisect_right(self._graph.first_index, release.index) - 1}"
         parent = self._parent_sessions.get((record.play_id, record.session_id))
-        return replay_headers(record.request_id, play_token, record.session_id, parent)
-
-    def renamed_model(self, request: Request) -> str | None:
-        return self._plan.options.model_map.get(request.model, self._plan.options.model)
+        return self._headers.of(record.request_id, play_token, record.session_id, parent)
 
     def body_pieces(self, index: int) -> Iterator[bytes]:
         """Each piece is little work, so that building can stop between them."""
         request = self._graph.requests[index]
         if request.frozen:
-            yield for_replay(self._graph.recorded[request.frozen.key].body(), self.renamed_model(request))
+            recorded = self._graph.recorded[request.frozen.key].body()
+            yield for_replay(recorded, self._plan.options.served_name(request.model), self._removed_keys)
             return
         number = self.target_number(index)
         envelope = self._envelopes[number][request.model]
@@ -60,9 +60,10 @@ class RequestMaker:
         if output is not None and output not in (request.output_length, request.output_length or 1):
             return True
         template_tokens = self._plan.targets[record.replica or 0].models[request.model].template_tokens
-        if prompt is None or request.input_length <= template_tokens:
+        # Pre-flight has checked that prompts shorter than the template hardly add to the total, unless told not to.
+        if prompt is None or (request.input_length <= template_tokens and not self._plan.options.loose_lengths):
             return False
-        return abs(prompt - request.input_length) > _PROMPT_TOLERANCE * request.input_length
+        return abs(prompt - request.input_length) > PROMPT_TOLERANCE * request.input_length
 
 
 def _sticky_targets(graph: Graph, count: int) -> "array[int]":

@@ -28,8 +28,8 @@ def run_here(job: Job, recorder: Recorder, begin: Callable[[int], None]) -> Endi
 
     async def main() -> Ending:
         driver = Driver(job, recorder, in_order)
-        driver.prepare(sum(not admission.due_ns for admission in opening))
-        begin(origin_ns := choose_origin(len(opening)))
-        return await driver.run(origin_ns, PlayQueue(plays, origin_ns, lanes))
+        async with driver.prepared(sum(not admission.due_ns for admission in opening)):
+            begin(origin_ns := choose_origin(len(opening)))
+            return await driver.run(origin_ns, PlayQueue(plays, origin_ns, lanes))
 
     return run_loop(main())

@@ -1,7 +1,6 @@
 """One HTTP exchange, from dispatch to body EOF."""
 
 import asyncio
-import errno
 from collections.abc import Mapping
 from time import perf_counter_ns
 
@@ -9,57 +8,31 @@ import aiohttp
 from yarl import URL
 
 from graphcore.record import Record
-from live.address import Address, Redactor
+from live.address import Address
+from live.connections import Connections, Evidence
+from live.credentials import Redactor, split_credentials
+from live.network import NETWORK_ERRORS, TURNED_AWAY_STATUSES, describe_network_error, fault_text, retry_after_ns
 from live.options import LiveOptions
 from live.reply import ERROR_TEXT_BYTES, Reply
+from live.sockets import chosen_socket
 
-REUSE_WITHIN_S = 0.12
-"""Pre-flight proves that a socket survives a little longer than this."""
-NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-_ERROR_CHARS = 500
+_STREAM = "text/event-stream"
 
 
 def make_redactor(options: LiveOptions) -> Redactor:
     from_urls = [secret for url in options.urls for secret in Address.parse(url).secrets]
-    return Redactor([options.api_key or "", *options.headers.values(), *from_urls])
+    _, from_body = split_credentials(options.extra_body)
+    return Redactor([options.api_key or "", *options.headers.values(), *from_urls, *from_body])
 
 
-def open_session(
-    address: Address, options: LiveOptions, *, reuse_within_s: float = 0, trace: aiohttp.TraceConfig | None = None
-) -> aiohttp.ClientSession:
-    """No pool limit, no timeout of aiohttp's own, no compression and no cookies."""
+def open_connections(address: Address, options: LiveOptions, known: Evidence) -> Connections:
     headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "dagreplay"}
     if authorization := address.login or (options.api_key and f"Bearer {options.api_key}"):
         headers["authorization"] = authorization
-    if reuse_within_s:
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=reuse_within_s)
-    else:
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(
-        connector=connector,
-        headers=headers | {name.lower(): value for name, value in options.headers.items()},
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=None),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        trace_configs=[trace] if trace else None,
+    headers |= {name.lower(): value for name, value in options.headers.items()}
+    return Connections(
+        address.base, known, insecure=options.insecure, reuse=not options.fresh_connections, headers=headers
     )
-
-
-def describe_network_error(error: BaseException) -> tuple[str, str]:
-    """Our words, then the library's."""
-    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-        return "out of open files; raise the limit with ulimit -n, or add --workers", ""
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "the server's certificate is not trusted; name its authority in SSL_CERT_FILE", str(error)
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return "cannot connect", str(error)
-    if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError):
-        return "the connection broke (if the server drops idle ones, use --fresh-connections)", str(error)
-    return "the connection broke before the reply's end", f"{type(error).__name__}: {error}"
-
-
-def fault_text(fault: tuple[str, str], redactor: Redactor) -> str:
-    cause, evidence = fault
-    return f"{cause}: {' '.join(redactor.error(evidence).split())[:_ERROR_CHARS]}" if evidence else cause
 
 
 class Exchange:
@@ -74,31 +47,46 @@ class Exchange:
         self.last_byte_ns = 0
 
     async def send(
-        self, session: aiohttp.ClientSession, url: URL, body: bytes, headers: Mapping[str, str], redactor: Redactor
+        self, connections: Connections, url: URL, body: bytes, headers: Mapping[str, str], redactor: Redactor
     ) -> None:
         record, reply = self.record, self.reply
         record.start_perf_ns = self.last_byte_ns = perf_counter_ns()
+        socket = connections.take_ready()
         try:
-            async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:
+            if socket:
+                record.connect_ns = 0
+            else:
+                socket = await connections.connect()
+                record.connect_ns = perf_counter_ns() - record.start_perf_ns
+            chosen_socket.set(socket)
+            async with connections.session.post(url, data=body, headers=headers, allow_redirects=False) as response:
                 record.http_status = response.status
                 self.last_byte_ns = perf_counter_ns()
                 end_ns = await (self._read_stream if response.status == 200 else self._read_refusal)(response)
         except NETWORK_ERRORS as error:
             end_ns = perf_counter_ns()
             reply.fault = reply.fault or describe_network_error(error)
+            if record.http_status is None:  # A port forwarder accepts the connection, and only then drops it.
+                record.retry_after_ns = 0
+        finally:
+            if socket:
+                connections.give_back(socket, _STREAM if reply.finished and not reply.fault else None)
         record.end_perf_ns = end_ns
-        self.copy_progress()
         if reply.fault:
             record.status, record.error = "error", fault_text(reply.fault, redactor)
         else:
             record.status = "ok"
+        self.copy_progress()
 
     def copy_progress(self) -> None:
         record, reply, usage = self.record, self.reply, self.reply.usage
-        record.first_token_perf_ns, record.last_token_perf_ns = reply.first_token_ns, reply.last_token_ns
+        record.first_token_perf_ns, record.last_token_perf_ns, record.stream_chunks = reply.token_times()
         record.last_event_perf_ns = reply.last_event_ns
         record.usage_prompt_tokens, record.usage_completion_tokens = usage.prompt_tokens, usage.completion_tokens
-        record.usage_cached_tokens = usage.cached_tokens
+        record.usage_cached_tokens = usage.cached_prompt_tokens()
+        record.streamed_tokens = reply.streamed_tokens()
+        if record.streamed_tokens is None and record.status != "ok":  # Usage comes last, so count what arrived.
+            record.streamed_tokens = record.stream_chunks or None
 
     async def _read_stream(self, response: aiohttp.ClientResponse) -> int:
         content, reply = response.content, self.reply
@@ -116,6 +104,8 @@ class Exchange:
     async def _read_refusal(self, response: aiohttp.ClientResponse) -> int:
         cause = f"HTTP {response.status}" + (" (redirects are not followed)" if response.status // 100 == 3 else "")
         self.reply.fault = (cause, "")
+        if response.status in TURNED_AWAY_STATUSES:
+            self.record.retry_after_ns = retry_after_ns(response.headers)
         text = b""
         while len(text) < ERROR_TEXT_BYTES and (data := await response.content.readany()):
             text += data

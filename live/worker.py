@@ -8,12 +8,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
-from graphcore.admission import Admission
+from graphcore.admission import Admission, Drained
 from graphcore.bulk import collector_paused
 from graphcore.record import Record
 from live.driver import Driver, Job
 from live.frozen import FrozenReply
-from live.messages import Drained, Ready, Results, Share, Start, Stop, receive, send
+from live.messages import Ready, Results, Share, Start, Stop, receive, send
 from live.runtime import run_loop
 
 
@@ -27,10 +27,10 @@ class _Link:
     def opening(self) -> list[Admission]:
         return self.start.opening
 
-    def refill(self, lane: int | None, end_ns: int, last_request_id: str) -> None:
-        if lane is not None:
+    def refill(self, drained: Drained) -> None:
+        if drained.lane is not None:
             # The records and the free lane travel as one message, so that a death cannot part them.
-            self._drained = Drained(lane, end_ns, last_request_id)
+            self._drained = drained
             self.driver.flush()
 
     def close(self) -> list[int]:
@@ -64,17 +64,18 @@ async def _serve(orders: Iterator[object]) -> None:
         return
     link = _Link()
     link.driver = driver = Driver(job, link, share.opening_plays)
-    driver.prepare(share.at_origin)
-    send(sys.stdout.buffer, Ready())
-    if isinstance(start := next(orders, None), Start):
-        link.start = start
-        threading.Thread(target=_relay, args=(orders, driver, asyncio.get_running_loop()), daemon=True).start()
-        send(sys.stdout.buffer, await driver.run(start.origin_ns, link, until_told=True))
+    async with driver.prepared(share.at_origin):
+        send(sys.stdout.buffer, Ready())
+        if isinstance(start := await asyncio.to_thread(next, orders, None), Start):  # Sockets are tended meanwhile.
+            link.start = start
+            threading.Thread(target=_relay, args=(orders, driver, asyncio.get_running_loop()), daemon=True).start()
+            send(sys.stdout.buffer, await driver.run(start.origin_ns, link, until_told=True))
 
 
 def main() -> None:
     # A supervisor may signal every process, and the pool must be left to complete the folder.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for name in signal.Signals.__members__.keys() & {"SIGTERM", "SIGHUP"}:
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
     with suppress(BrokenPipeError):
         run_loop(_serve(receive(sys.stdin.buffer)))
     os._exit(0)  # An orderly exit would wait for the thread that is blocked on standard input.

@@ -59,11 +59,11 @@ class _Driver:
         self, graph: Graph, plays: PlaySource, scenario: Scenario, options: ReplayOptions, sink: RecordSink
     ) -> None:
         self._clock = Clock(ORIGIN_NS)
-        self._engine = Engine(graph, plays, sink, options.on_error)
         self._prepare_ns = ms_to_ns(scenario.config.client.prepare_ms)
         self._notice_ns = ms_to_ns(scenario.config.client.notice_ms)
         finish = self._tell_end_later if self._notice_ns else self._tell_end
         self._server = scenario.start(graph.prompts, self._clock, finish)
+        self._engine = Engine(graph, plays, sink, options.on_error, self._server.stamp_progress)
         self._wakes_ns: set[int] = set()
         self._samples: list[list[tuple[int, ...]]] = []
         self._clock.call_at(ORIGIN_NS, SAMPLE, self._sample, _FIRST_SAMPLE_GAP_NS)

@@ -108,22 +108,33 @@ class _TimedReply(Struct, gc=False):
 class LatencyServer:
     def __init__(self, timer: Timer, clock: Clock, finish: Finish) -> None:
         self._timer, self._clock, self._finish = timer, clock, finish
+        self._unfinished: dict[int, _TimedReply] = {}
 
     def submit(self, release: Release) -> _TimedReply:
-        reply = _TimedReply(release, self._clock.now_ns, self._timer(release.request))
+        reply = self._unfinished[release.index] = _TimedReply(release, self._clock.now_ns, self._timer(release.request))
         release.record.replica = 0
-        if release.request.output_length and reply.timing[0] is not None:  # Now, so that a cut-off does not lose it.
-            release.record.first_token_perf_ns = reply.start_ns + reply.timing[0]
         self._clock.call_at(reply.start_ns + reply.timing[2], STEP_END, self._end, reply)
         return reply
+
+    def stamp_progress(self) -> None:
+        for reply in self._unfinished.values():
+            record, (first_ns, last_ns, _, _) = reply.release.record, reply.timing
+            if first_ns is not None and (tokens := reply.tokens_by(self._clock.now_ns)):
+                gaps = max(1, reply.release.request.output_length - 1)
+                record.first_token_perf_ns = reply.start_ns + first_ns
+                record.last_token_perf_ns = record.first_token_perf_ns + (last_ns - first_ns) * (tokens - 1) // gaps
+                record.streamed_tokens = tokens
 
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         return []
 
     def _end(self, reply: _TimedReply) -> None:
         request, record, start_ns = reply.release.request, reply.release.record, reply.start_ns
-        _, last_ns, end_ns, error = reply.timing
+        first_ns, last_ns, end_ns, error = reply.timing
+        del self._unfinished[reply.release.index]
         record.end_perf_ns = start_ns + end_ns
+        if first_ns is not None and request.output_length:
+            record.first_token_perf_ns = start_ns + first_ns
         if error:
             record.status, record.error = "error", error
         else:

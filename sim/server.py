@@ -42,6 +42,9 @@ class Server(Protocol):
     def submit(self, release: Release) -> Reply:
         """Take a request that has just been dispatched."""
 
+    def stamp_progress(self) -> None:
+        """Write into each unfinished request's record what it has emitted by now."""
+
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         """The fields of a `ReplicaSample` for each replica, if the model has replicas."""
 
@@ -50,6 +53,6 @@ def succeed(record: Record, request: Request, last_event_ns: int) -> None:
     """Fill in what every simulated success reports."""
     record.status, record.length_mismatch = "ok", False
     record.usage_prompt_tokens, record.usage_completion_tokens = request.input_length, request.output_length
-    record.last_event_perf_ns = last_event_ns
+    record.streamed_tokens, record.last_event_perf_ns = request.output_length, last_event_ns
     if request.output_length:
         record.last_token_perf_ns = last_event_ns

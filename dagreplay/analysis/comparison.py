@@ -1,40 +1,31 @@
 """`compare`: two runs joined by request, or a frozen replay and its recording."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import attrs
 import polars as pl
 
 from dagreplay.analysis import divergence
 from dagreplay.analysis.divergence import Divergence
-from dagreplay.display import Displayable, Table, format_duration, format_ms, format_number, format_share
+from dagreplay.analysis.headlines import MetricChange, change_rows, metric_changes, signed
+from dagreplay.display import Displayable, Table, format_share
 from dagreplay.runs.layout import MANIFEST
+from dagreplay.runs.results import RequestMetric
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import METRIC_LABELS
+from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import load
 from graphcore.errors import InputError
+from graphcore.transforms import TraceOptions
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-PAIRED_METRICS = ("ttft_ms", "itl_ms", "latency_ms", "time_to_eof_ms")
-_HEADLINES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "ok": ("requests ok", lambda count: f"{count:,}"),
-    "children_completed": ("children completed", lambda count: f"{count:,}"),
-    "duration_s": ("duration", format_duration),
-    "requests_per_s": ("requests/s", format_number),
-    "output_tokens_per_s": ("output tokens/s", format_number),
-    "cache_reuse": ("cache reuse", format_share),
-    "floor_gated_share": ("gated by a floor", format_share),
-    **{
-        f"{name}.{statistic}": (f"{label} {statistic}", format_ms)
-        for name, label in METRIC_LABELS.items()
-        for statistic in ("mean", "p99")
-    },
-}
-_NOT_SETTINGS = {"description", "endpoints", "salt"}
+PAIRED_METRICS: tuple[RequestMetric, ...] = get_args(RequestMetric)
+_NOT_SETTINGS = {"description", "endpoints", "salt", "transforms"}
+_TRACE_SETTINGS = {*attrs.fields_dict(TraceOptions), *attrs.fields_dict(ReadOptions)}
 _RELATED_SHARE = 0.5
 _LENGTHS_AGREE_SHARE = 0.9
 
@@ -49,16 +40,11 @@ class Comparison(Displayable):
     divergences: list[Divergence]
 
     @property
-    def metrics(self) -> dict[str, dict[str, float | None]]:
-        def value(run: Run, key: str) -> Any:
-            name, _, statistic = key.partition(".")
-            found = {**run.counts, **run.metrics}[name]
-            return found[statistic] if statistic and found else found
+    def metrics(self) -> dict[str, MetricChange]:
+        return metric_changes(*self.runs) if len(self.runs) == 2 else {}
 
-        pairs = {key: [value(run, key) for run in self.runs] for key in _HEADLINES if len(self.runs) == 2}
-        return {
-            key: {"a": a, "b": b, "change": b / a - 1 if a and b is not None else None} for key, (a, b) in pairs.items()
-        }
+    def headlines(self) -> Table:
+        return Table(header=("", "A", "B", "change"), rows=list(change_rows(*self.runs)))
 
     def relative_errors(self, metric: str) -> pl.Series:
         """(B - A) / A, for each request that has the metric in both."""
@@ -71,7 +57,7 @@ class Comparison(Displayable):
         )
 
     @property
-    def errors(self) -> dict[str, dict[str, Any]]:
+    def errors(self) -> dict[RequestMetric, dict[str, Any]]:
         """For each metric, the distribution of its relative error over the requests."""
         found = {metric: self.relative_errors(metric) for metric in PAIRED_METRICS if self.joined is not None}
         return {
@@ -110,19 +96,18 @@ class Comparison(Displayable):
             for name, run in zip("AB", self.runs, strict=True)
         ]
         notes = [f"{key}: {a} in A, {b} in B" for key, a, b in self._changed_settings()]
+        notes += [
+            f"{name}: {text}" for name, run in zip("AB", self.runs, strict=True) for text in run.manifest.cautions
+        ]
         if any(run.counts["requests"] != len(self.joined) for run in self.runs):
             notes.append(f"Only {len(self.joined):,} requests are in both runs.")
         if changed := int((self.joined["status_a"] != self.joined["status_b"]).sum()):
             notes.append(f"{changed:,} requests ended with another status.")
-        headlines = [
-            (_HEADLINES[key][0], *(_HEADLINES[key][1](pair[side]) for side in "ab"), _signed(pair["change"]))
-            for key, pair in self.metrics.items()
-        ]
         errors = [
             (
                 METRIC_LABELS[metric],
                 f"{e['requests']:,}",
-                *(_signed(e[p]) for p in ("p10", "p50", "p90")),
+                *(signed(e[p]) for p in ("p10", "p50", "p90")),
                 *(format_share(e[f"absolute_p{p}"]) for p in (50, 90, 99)),
             )
             for metric, e in self.errors.items()
@@ -130,17 +115,20 @@ class Comparison(Displayable):
         header = ("", "requests", "p10", "p50", "p90", "size p50", "size p90", "size p99")
         return [
             Table(rows=sides, notes=notes),
-            Table(header=("", "A", "B", "change"), rows=headlines),
+            self.headlines(),
             Table(title="Change in each request, B against A", header=header, rows=errors),
             *outputs,
         ]
 
     def _changed_settings(self) -> Iterator[tuple[str, object, object]]:
+        # Equal graphs had the same effective trace options, even if one run got them from a converted file.
+        same_trace = len({run.manifest.trace_digest for run in self.runs}) == 1
+
         def flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
             for key, value in table.items():
                 if key in ("step", "client"):
                     yield from flat(value, f"{key}.")
-                elif key not in _NOT_SETTINGS:
+                elif key not in _NOT_SETTINGS and not (same_trace and key in _TRACE_SETTINGS):
                     yield prefix + key, value
 
         first, second = (
@@ -148,10 +136,6 @@ class Comparison(Displayable):
             for run in (self.runs[0], self.runs[-1])
         )
         return ((key, value, second[key]) for key, value in first.items() if second.get(key, value) != value)
-
-
-def _signed(change: float | None) -> str:
-    return "-" if change is None else f"{change:+.1%}"
 
 
 def compare(first: RunLike, second: RunLike | None = None) -> Comparison:

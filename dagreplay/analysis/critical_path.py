@@ -4,8 +4,10 @@ import numpy as np
 import polars as pl
 
 from dagreplay.runs.run import Run
+from graphcore.record import LEAD_GATES
 
 PARTS = {
+    "connect": "connection set-up",
     "queueing": "queueing",
     "prefill": "prefill",
     "decode": "decode",
@@ -19,7 +21,7 @@ PARTS = {
 
 def part_labels(run: Run) -> dict[str, str]:
     if run.manifest.mode == "sim":
-        return PARTS
+        return {part: label for part, label in PARTS.items() if part != "connect"}
     return {
         part: "queueing and prefill" if part == "prefill" else label
         for part, label in PARTS.items()
@@ -43,6 +45,7 @@ def critical_steps(records: pl.DataFrame) -> pl.DataFrame:
         "output_length",
         "queued_ns",
         "requeued_ns",
+        "connect_ns",
     ]
     ended = records.select(*names, "^.*_perf_ns$").filter(pl.col("end_perf_ns").is_not_null()).with_row_index("row")
     # A request that failed unsent, or is unreplayable, has its end for both events.
@@ -66,7 +69,7 @@ def _walk(last_rows: list[int], parents: list[int | None], gates: list[str | Non
         row: int | None = last
         while row is not None and len(path) <= len(gates):  # Bounded, since an edited file could loop.
             path.append(row)
-            if gates[row] == "admission":
+            if gates[row] in LEAD_GATES:
                 path.reverse()
                 rows += path
                 served += [*(gates[step] == "completion" for step in path[1:]), True]
@@ -88,15 +91,17 @@ def _parts() -> dict[str, pl.Expr]:
     )
     last = pl.when(pl.col("status") == "ok").then(pl.coalesce(last, first)).otherwise(end)  # A cut stream has no tail.
     wait = due - pl.when(gate == "completion").then(end.shift()).otherwise(start.shift())
+    connect = pl.col("connect_ns").fill_null(0)
     return {
+        "connect": pl.when(served).then(connect),
         "queueing": pl.when(served & first.is_not_null()).then(queued),
-        "prefill": pl.when(served).then(first - start - (queued - requeued)),
+        "prefill": pl.when(served).then(first - start - connect - (queued - requeued)),
         "decode": pl.when(served).then(last - first - requeued),
         "stream_tail": pl.when(served & first.is_not_null()).then(end - last),
-        "unsplit": pl.when(served & first.is_null()).then(end - start),
+        "unsplit": pl.when(served & first.is_null()).then(end - start - connect),
         "tool_delay": pl.when(gate.is_in(["completion", "dispatch"])).then(wait),
         "floor_wait": pl.when(gate == "floor").then(wait),
-        "client_lateness": pl.when(gate != "admission").then(start - due),
+        "client_lateness": pl.when(~gate.is_in(LEAD_GATES)).then(start - due),
     }
 
 

@@ -63,9 +63,9 @@ def _parts_table(run: Run, title: str, parts_ns: dict[str, int], duration_ns: in
     rows = [
         (label, format_ns(parts_ns[part]), format_share(parts_ns[part] / duration_ns if duration_ns else None))
         for part, label in part_labels(run).items()
-        if parts_ns[part] or part != "unsplit"
+        if parts_ns[part] or part not in ("unsplit", "connect")
     ]
-    notes = [run.manifest.verdict] if run.exit_code or run.manifest.cut_off else []
+    notes = [run.manifest.verdict] if run.manifest.outcome != "ok" else []
     return Table(
         title=title, header=("part", "time", "share"), rows=[*rows, ("total", format_ns(duration_ns), "")], notes=notes
     )
@@ -138,7 +138,7 @@ def _constraints(run: Run, record: Mapping[str, Any]) -> list[dict[str, Any]]:
         due_ns = record["due_perf_ns"]
         return [
             {
-                "gate": "admission",
+                "gate": record["gate"] or "admission",
                 "of": record["gated_by"],
                 "relation": None,
                 "delay_ns": 0,

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -62,7 +63,8 @@ class _Notes(logging.Handler):
 def _say(text: str) -> None:
     from dagreplay.display import printable
 
-    print(printable(text), file=sys.stderr, flush=True)
+    with suppress(OSError):  # A terminal that has hung up must not stop a run from completing its folder.
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def execute(arguments: Sequence[str]) -> int:
@@ -73,7 +75,9 @@ def execute(arguments: Sequence[str]) -> int:
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)
     try:
-        return int(_app()(arguments, exit_on_error=False, print_error=False) or 0)
+        exit_code = int(_app()(arguments, exit_on_error=False, print_error=False) or 0)
+        sys.stdout.flush()  # Here, so that a failure is reported like any other.
+        return exit_code
     except CycloptsError as error:
         _say(f"error: {error} See --help.")
         return 2
@@ -89,7 +93,7 @@ def execute(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         return 1
     except OSError as error:
-        _say(f"error: {error}")
+        _say(f"error: {error.filename or 'standard output'}: {error.strerror or error}.")
         return 1
     except KeyboardInterrupt as interrupt:
         return int(getattr(interrupt, "exit_code", 130))
@@ -98,5 +102,13 @@ def execute(arguments: Sequence[str]) -> int:
 def main() -> None:
     # numpy would start a thread for each core, which costs start-up time and is never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It was closed. In this order, each gets its own descriptor back.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(execute(sys.argv[1:]))
+    exit_code = execute(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again as it exits, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(exit_code)

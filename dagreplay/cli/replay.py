@@ -56,7 +56,9 @@ def run(
     api_key_env: Annotated[str | None, _ENDPOINT] = None,
     header: Annotated[list[str] | None, _ENDPOINT] = None,
     extra_body: Annotated[str | None, _ENDPOINT] = None,
+    session_header: Annotated[list[str] | None, _ENDPOINT] = None,
     fresh_connections: Annotated[bool, _ENDPOINT] = False,
+    insecure: Annotated[bool, _ENDPOINT] = False,
     stall_s: Annotated[float, _ENDPOINT] = 1800,
     timeout_s: Annotated[float | None, _ENDPOINT] = None,
     loose_lengths: Annotated[bool, _ENDPOINT] = False,
@@ -87,9 +89,13 @@ def run(
     header
         'Name: value', added to every request.
     extra_body
-        A JSON object, added to every synthetic body.
+        A JSON object, added to every synthetic body. A null removes that field, from frozen inputs too.
+    session_header
+        A further header to carry each session's id, for a router that pins by it.
     fresh_connections
         Open a new connection for every request.
+    insecure
+        Do not check the server's TLS certificate.
     stall_s
         Time a request out after this long without a byte.
     timeout_s
@@ -109,7 +115,9 @@ def run(
         "api_key_env": api_key_env,
         "headers": pairs("--header", header, "'X-Team: search'", ":"),
         "extra_body": _json_object(extra_body or "{}"),
+        "session_headers": session_header or (),
         "fresh_connections": fresh_connections,
+        "insecure": insecure,
         "stall_s": stall_s,
         "timeout_s": timeout_s,
         "loose_lengths": loose_lengths,

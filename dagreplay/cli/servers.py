@@ -26,5 +26,6 @@ def record(
     journal: Annotated[Path, Parameter(help="The journal to create or append to.")],
     host: Host = "127.0.0.1",
     port: Port = 8100,
+    insecure: Annotated[bool, Parameter(help="Do not check the upstream's TLS certificate.")] = False,
 ) -> None:
-    dagreplay.record(upstream, journal, host=host, port=port).wait(_announce)
+    dagreplay.record(upstream, journal, host=host, port=port, insecure=insecure).wait(_announce)

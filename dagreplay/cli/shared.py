@@ -1,6 +1,7 @@
 """The options that several commands share, and how results are printed."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,7 +60,8 @@ def show(compute: Callable[[], Displayable], *, json: bool) -> int:
         result = compute()
     except Interrupted as interrupt:
         if isinstance(interrupt.result, Displayable):
-            _print(interrupt.result, json)
+            with suppress(OSError):  # After SIGHUP there is no terminal to print to.
+                _print(interrupt.result, json)
         raise
     _print(result, json)
     return int(getattr(result, "exit_code", 0))

@@ -4,6 +4,7 @@ A regression on the records gives a first estimate. It is then applied to simula
 run, where the truth is known, and what it gets wrong there is taken off the estimate.
 """
 
+import os
 from bisect import bisect_left
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,8 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from dagreplay.output import replacing, require_writable
+from dagreplay.output import replacing
+from dagreplay.ownership import require_replaceable
 from dagreplay.planning.calibration_result import REPLAYS, Calibration
 from dagreplay.planning.step_fit import Solver, as_step
 from dagreplay.planning.step_regression import equations
@@ -54,7 +56,8 @@ def calibrate(
     if not isinstance(base, Batching):
         raise InputError("Only the batching model has step coefficients. Give --server a preset or a batching file.")
     if out is not None:
-        require_writable(Path(out), overwrite=overwrite)
+        base_file = [Path(server).expanduser()] if isinstance(server, str | os.PathLike) else []
+        require_replaceable(Path(out), overwrite=overwrite, inputs=base_file)
     calibration = _Calibrator(load_run(run), base).fit()
     if out is None or calibration.exit_code:
         return calibration
@@ -73,11 +76,12 @@ def _requests(records: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
 
     return (
         records.filter(pl.col("status") == "ok", pl.col("first_token_perf_ns").is_not_null())
+        .filter(pl.col("client_stall_ns").is_null())
         .select(
             "request_id",
             "play_id",
             "replica",
-            start=since_origin_ms("start"),
+            start=since_origin_ms("start") + pl.col("connect_ns").fill_null(0) / NS_PER_MS,
             first=since_origin_ms("first_token"),
             last=since_origin_ms("last_token"),
             prompt=pl.coalesce("usage_prompt_tokens", "input_length"),

@@ -12,11 +12,16 @@ from dagreplay.runs.metrics import (
     busy_until_ns,
     counts,
     metrics,
+    per_request,
     play_times_ms,
-    request_metrics_ms,
+    request_spread,
     spread,
+    unfinished_play_times_ms,
 )
-from dagreplay.runs.tally import Mask, RecordBuffer, Tally
+from dagreplay.runs.request_metrics import Mask
+from dagreplay.runs.results import Statistic
+from dagreplay.runs.tally import RecordBuffer, Tally
+from dagreplay.runs.verdict import failures
 from graphcore.bulk import collector_paused
 from graphcore.errors import InputError, require_amount
 from graphcore.graph import Graph
@@ -27,6 +32,7 @@ from sim.driver import ORIGIN_NS, simulate_graph
 from sim.scenario import Scenario
 
 Row = dict[str, Any]
+_STATISTICS: tuple[Statistic, ...] = ("mean", "p50", "p90", "p99")
 PLAYS_PER_LANE = 2
 """With fewer, most of a run is its start and its drain."""
 
@@ -105,32 +111,41 @@ def _row(tally: Tally, point: Point, ending: Ending) -> Row:
     # Judged by their start, since leaving out what ends after the window would leave out the slowest.
     plays = admitted_plays(tally) & (start_ns[tally.lead_index] <= until_ns)
     requests = (start_ns <= until_ns) | (tally.has_status("skipped") & plays[tally.play_number])
-    per_request, play_s = request_metrics_ms(tally), play_times_ms(tally) / 1000
-    failures = counted["errors"] + counted["timeouts"] + counted["skipped"] + counted["unreplayable"]
+    each, play_s = per_request(tally), play_times_ms(tally) / 1000
+    failed = counted["errors"] + counted["timeouts"] + counted["skipped"] + counted["unreplayable"]
     row: Row = {
-        "status": "errors" if failures else "ok",
+        "status": "errors" if failures(counted) else "ok",
         "underloaded": lanes is not None and len(tally.graph.plays) < PLAYS_PER_LANE * lanes,
         "duration_s": measured["duration_s"],
         "window_s": window["duration_s"],
         "requests_ok": counted["ok"],
-        "requests_failed": failures,
+        "requests_failed": failed,
         "requests_per_s": window["requests_per_s"],
         "output_tokens_per_s": window["output_tokens_per_s"],
-        **{key: measured[key] for key in ("cache_reuse", "floor_gated_share", "mean_queued_ms", "preemptions")},
+        "cache_reuse": measured["cache_reuse"],
+        "floor_gated_share": measured["floor_gated_share"],
+        "mean_queued_ms": measured["mean_queued_ms"],
+        "preemptions": measured["preemptions"],
     }
-    judged = {
-        (name.removesuffix("_ms"), "ms"): per_request[name][requests] for name in ("ttft_ms", "itl_ms", "latency_ms")
+    spreads = {
+        "ttft_{}_ms": request_spread(each, "ttft_ms", requests),
+        "itl_{}_ms": request_spread(each, "itl_ms", requests),
+        "latency_{}_ms": request_spread(each, "latency_ms", requests),
+        "play_time_{}_s": spread(play_s[plays], unfinished_play_times_ms(tally, ending)[plays] / 1000),
     }
-    for (name, unit), values in (judged | {("play_time", "s"): play_s[plays]}).items():
-        found = spread(values) or {}
-        row |= {f"{name}_{statistic}_{unit}": found.get(statistic) for statistic in ("mean", "p50", "p90", "p99")}
+    bounds = []
+    for column, found in spreads.items():
+        for statistic in _STATISTICS:
+            row[column.format(statistic)] = found[statistic] if found else None
+            bounds += [column.format(statistic)] if found and statistic in found["lower_bounds"] else []
+    row["lower_bounds"] = " ".join(bounds)
     if not targets:
         return row
     # Goodput is AIPerf's: a metric that a request lacks fails.
     good = tally.has_status("ok") & (tally.columns["end_perf_ns"] <= until_ns)
     for limit, values in (
-        (targets.ttft_ms, per_request["ttft_ms"]),
-        (targets.itl_ms, per_request["itl_ms"]),
+        (targets.ttft_ms, each.exact_ms["ttft_ms"]),
+        (targets.itl_ms, each.exact_ms["itl_ms"]),
         (targets.play_time_s, play_s[tally.play_number]),
     ):
         good &= values <= limit if limit else True
@@ -154,7 +169,8 @@ def _attainment(tally: Tally, targets: Targets, ending: Ending, requests: Mask, 
     else:
         requests = requests & ~cancelled
     if targets.itl_ms:
-        met &= (request_metrics_ms(tally)["itl_ms"] <= targets.itl_ms) | (tokens < 2) | cancelled
+        itl_ms = per_request(tally).exact_ms["itl_ms"]
+        met &= (itl_ms <= targets.itl_ms) | (tokens < 2) | (cancelled & np.isnan(itl_ms))
     if not targets.play_time_s:
         return _share(met, requests)
     plays = plays & (start_ns[tally.lead_index] <= end_ns - targets.play_time_s * NS_PER_S)

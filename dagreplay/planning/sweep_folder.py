@@ -7,12 +7,12 @@ import msgspec
 from msgspec import Struct
 
 from dagreplay.output import replacing
+from dagreplay.ownership import REPORT, SWEEP_FILES, OutputFolder, is_report
 from dagreplay.planning.point import Row
-from dagreplay.runs.layout import MANIFEST, SWEEP_MANIFEST
 from graphcore.errors import InputError
 
 FORMAT_VERSION = 1
-POINTS, CSV = "points.jsonl", "sweep.csv"
+SWEEP_MANIFEST, POINTS, CSV = SWEEP_FILES
 Axis = Literal["lanes", "replicas"]
 Values = dict[str, Any]
 
@@ -27,6 +27,7 @@ class SweepManifest(Struct, kw_only=True):
     targets: dict[str, float | None]
     vary: dict[str, list[Any]]
     find: Axis | None
+    cautions: list[str] = []
     complete: bool = False
     points: list[Values] = []
     """Those that the table holds, in its order."""
@@ -62,20 +63,23 @@ def read_manifest(folder: Path) -> SweepManifest:
     return manifest
 
 
-def prepare_folder(folder: Path, manifest: SweepManifest, *, overwrite: bool, has_python: bool) -> None:
-    if folder.is_file() or (folder / MANIFEST).exists():
-        raise InputError(f"{folder} is a file, or holds a run. Give the sweep a folder of its own.")
-    if any((folder / name).exists() for name in (SWEEP_MANIFEST, POINTS, CSV)) and not overwrite:
+def prepare_folder(out: OutputFolder, manifest: SweepManifest, *, overwrite: bool, has_python: bool) -> None:
+    folder = out.path
+    if (folder / REPORT).exists() and not is_report(folder / REPORT):
+        raise InputError(f"{folder / REPORT} is not a dagreplay report, so it is never replaced. Choose another --out.")
+    if overwrite:
+        out.clear()
+    elif out.holds_earlier_work():
         earlier = read_manifest(folder)
         basis = ("dagreplay_version", "trace_digest", "options", "server", "targets")
         changed = [name for name in basis if getattr(earlier, name) != getattr(manifest, name)]
         if changed or has_python:
             why = f"another {changed[0].replace('_', ' ')}" if changed else "a Python function that may have changed"
             raise InputError(f"{folder} holds a sweep with {why}. Choose another --out, or pass --overwrite.")
-    kept = [] if overwrite else list(read_points(folder).values())
+    kept = list(read_points(folder).values())
+    write_manifest(folder, manifest)
     with replacing(folder / POINTS) as file:  # Rewritten, in case its last line was torn.
         file.write(msgspec.json.Encoder().encode_lines(kept))
-    write_manifest(folder, manifest)
 
 
 def write_manifest(folder: Path, manifest: SweepManifest) -> None:

@@ -10,9 +10,10 @@ import msgspec
 from dagreplay.display import Displayable, Table, format_duration, format_ms, format_number, format_share
 from dagreplay.planning.answers import Answer, answers, more_plays
 from dagreplay.planning.point import Row, Targets
-from dagreplay.planning.sweep_folder import Axis, SweepManifest, point_key, read_manifest, read_points
-from dagreplay.runs.summary import FLOOR_BOUND_SHARE
+from dagreplay.planning.sweep_folder import POINTS, Axis, SweepManifest, point_key, read_manifest, read_points
+from dagreplay.runs.summary import AT_LEAST, FLOOR_BOUND_SHARE
 from dagreplay.traces.trace import PathLike
+from graphcore.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl
@@ -27,6 +28,8 @@ class Sweep(Displayable):
         self.keys = [*manifest.vary, *([manifest.find] if manifest.find else [])]
         self.targets = msgspec.convert(manifest.targets, Targets)
         stored = read_points(folder)
+        if manifest.complete and (lost := sum(point_key(values) not in stored for values in manifest.points)):
+            raise InputError(f"{folder} is damaged: {POINTS} lacks {lost:,} of its points. Run the sweep again.")
         # A sweep that was killed outright has not listed its points.
         listed = [key for key in map(point_key, manifest.points) if key in stored] if manifest.points else stored
         points = [stored[key] for key in listed if stored[key].values.keys() == set(self.keys)]
@@ -82,7 +85,10 @@ class Sweep(Displayable):
         rows = [
             (
                 *(str(row[key]) for key in self.keys),
-                *(show(row.get(name)) for name, (_, show) in columns.items()),
+                *(
+                    AT_LEAST * (name in (row.get("lower_bounds") or "").split()) + show(row.get(name))
+                    for name, (_, show) in columns.items()
+                ),
                 _remark(row),
             )
             for row in self.rows
@@ -99,6 +105,7 @@ class Sweep(Displayable):
 
     def _notes(self) -> list[str]:
         notes = [] if self.manifest.complete else ["INCOMPLETE: run the same command with this --out to resume."]
+        notes += self.manifest.cautions
         notes += dict.fromkeys(row["error"] for row in self.rows if row["error"])
         if lanes := [row.get("lanes") or self.manifest.options["lanes"] for row in self.rows if row.get("underloaded")]:
             notes.append(

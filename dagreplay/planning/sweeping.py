@@ -14,6 +14,7 @@ import msgspec
 
 from dagreplay.interrupts import Interrupted, signals_raised
 from dagreplay.output import replacing
+from dagreplay.ownership import OutputFolder
 from dagreplay.planning.local_cores import LocalPool, Pool
 from dagreplay.planning.point import PLAYS_PER_LANE, Point, Row, Targets
 from dagreplay.planning.search import Search, find_edge
@@ -33,7 +34,7 @@ from dagreplay.planning.sweep_result import Sweep
 from dagreplay.progress import progress_bar
 from dagreplay.replay.server_file import ServerLike, Settings, describe, load_scenario
 from dagreplay.runs.graph_file import write_graph
-from dagreplay.runs.writer import new_folder
+from dagreplay.runs.writer import as_stored, new_folder
 from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
 from dagreplay.version import VERSION
 from graphcore.errors import InputError, require_count
@@ -93,14 +94,29 @@ def sweep(
         dagreplay_version=VERSION,
         trace_digest=write_graph(graph),
         plays=len(graph.plays),
-        options=_as_stored({**loaded.options(), **attrs.asdict(base.options)}),
-        server=_as_stored(describe(scenario)),
-        targets=_as_stored(attrs.asdict(targets)),
+        options=as_stored({**loaded.options(), **attrs.asdict(base.options)}),
+        server=as_stored(describe(scenario)),
+        targets=as_stored(attrs.asdict(targets)),
         vary=axes,
         find=find,
+        cautions=loaded.cautions(1 if find == "lanes" or "lanes" in axes else lanes),
     )
-    folder = new_folder("sweep") if out is None else Path(out)
-    prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.router or scenario.latency))
+    folder = OutputFolder(new_folder("sweep") if out is None else Path(out), "sweep", loaded.files)
+    with folder.locked():
+        prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.router or scenario.latency))
+        return _swept(folder.path, manifest, graph, base, grid, jobs, ray)
+
+
+def _swept(
+    folder: Path,
+    manifest: SweepManifest,
+    graph: Graph,
+    base: "_Base",
+    grid: list[Values],
+    jobs: int | None,
+    ray: str | None,
+) -> Sweep:
+    find = manifest.find
     try:
         with signals_raised(), closing(_open_pool(graph, jobs, ray)) as pool:
             runner = _Runner(folder, base, pool, manifest.points)
@@ -133,8 +149,11 @@ class _Base:
         return Point(scenario, options, TraceOptions(time_scale=time_scale).time_scale, self.targets)
 
 
-def _as_stored(value: Any) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda scalar: scalar.item()))
+def _finite(key: str, value: object) -> Any:
+    stored = as_stored(value)
+    if stored is None and value is not None:  # JSON has no other way to write them.
+        raise InputError(f"--vary {key} takes finite numbers, not {value!r}.")
+    return stored
 
 
 def _checked_axes(
@@ -143,7 +162,7 @@ def _checked_axes(
     try:
         axes = {
             key.replace("time-scale", "time_scale"): list(
-                dict.fromkeys(_as_stored([values] if isinstance(values, str) else list(values)))
+                dict.fromkeys(_finite(key, value) for value in ([values] if isinstance(values, str) else values))
             )
             for key, values in vary.items()
         }

@@ -11,7 +11,6 @@ from dagreplay.recording.events import Details
 from graphcore.limits import MAX_TOKENS
 from live.reply import Reply
 
-_FAILED_FINISHES = ("abort", "error")  # The agent used any other reply, whatever the server calls its end.
 _RETRY_WITHIN_S = 120
 _CALLS_REMEMBERED, _SAME_CALLS_REMEMBERED = 4096, 256
 _MAX_UNSTREAMED_BYTES = 64 * 2**20
@@ -21,7 +20,7 @@ _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 class Observation:
     def __init__(self, retry_of: str | None, now_ns: Callable[[], int]) -> None:
         self._retry_of, self._now_ns = retry_of, now_ns
-        self._reply = Reply(keep_output=True, is_normal=lambda reason: reason not in _FAILED_FINISHES)
+        self._reply = Reply(keep_output=True)
         self._started_ns = now_ns()
         self._ended_ns: int | None = None
         self._unstreamed: bytearray | None = None
@@ -63,7 +62,7 @@ class Observation:
     def details(self) -> Details:
         """The server's own words on a failure are left out, since they may repeat a key."""
         reply, usage = self._reply, self._reply.usage
-        if not (reply.finished or reply.first_token_ns):  # An agent may stop reading once it has seen enough.
+        if not (reply.finished or reply.token_times()[0]):  # An agent may stop reading once it has seen enough.
             self.fail("the client left before any reply")
         prompt, completion = (
             n if n is None or n <= MAX_TOKENS else None for n in (usage.prompt_tokens, usage.completion_tokens)

@@ -23,7 +23,7 @@ def declared_edges(commits: Sequence[Commit], recording: Recording) -> Iterator[
         if implied and all(wait.branch != implied.branch for wait in waits):
             waits.insert(0, implied)
         latest[commit.agent] = commit
-        yield [Edge(wait.branch, wait.trigger, _delay_ns(commit, wait, by_branch), wait.relation) for wait in waits]
+        yield list(_edges(commit, waits, by_branch))
 
 
 def _implied_spawn(child: Commit, of_parent: list[Commit], latest_in_log: Commit | None) -> Wait | None:
@@ -38,11 +38,20 @@ def _implied_spawn(child: Commit, of_parent: list[Commit], latest_in_log: Commit
     return Wait(source.branch, "spawn", "dispatch" if start_ns < (source.details.ended_ns or 0) else "completion")
 
 
-def _delay_ns(commit: Commit, wait: Wait, by_branch: Mapping[str, Commit]) -> int:
-    if wait.delay_ns is not None:
-        return wait.delay_ns
+def _edges(commit: Commit, waits: list[Wait], by_branch: Mapping[str, Commit]) -> Iterator[Edge]:
+    """Waiting for a child is no delay, so a recorded gap counts from the last predecessor's end."""
+    gaps_ns = [_recorded_gap_ns(commit, wait, by_branch) for wait in waits]
+    after_ends_ns = [
+        g for g, wait in zip(gaps_ns, waits, strict=True) if g is not None and wait.trigger == "completion"
+    ]
+    for wait, gap_ns in zip(waits, gaps_ns, strict=True):
+        recorded_ns = 0 if gap_ns is None else min(after_ends_ns) if wait.trigger == "completion" else gap_ns
+        yield Edge(wait.branch, wait.trigger, recorded_ns if wait.delay_ns is None else wait.delay_ns, wait.relation)
+
+
+def _recorded_gap_ns(commit: Commit, wait: Wait, by_branch: Mapping[str, Commit]) -> int | None:
     if commit.details.started_ns is None or wait.branch not in by_branch:
-        return 0
+        return None
     earlier = by_branch[wait.branch].details
     anchor_ns = earlier.ended_ns if wait.trigger == "completion" else earlier.started_ns
-    return 0 if anchor_ns is None else max(0, commit.details.started_ns - anchor_ns)
+    return None if anchor_ns is None else max(0, commit.details.started_ns - anchor_ns)

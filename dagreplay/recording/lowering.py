@@ -9,6 +9,7 @@ from dagreplay.recording.inference import link_calls, successful_attempts
 from dagreplay.recording.lengths import BLOCK_TOKENS, PromptPlacer, estimate_tokens
 from dagreplay.recording.snapshot import NO_LINK, Settings
 from dagreplay.traces.assembly import Draft, assemble, connected_plays
+from dagreplay.traces.conversations import from_last_predecessor
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.mooncake import UNKNOWN_MODEL
 from dagreplay.traces.reading import Reading
@@ -24,12 +25,12 @@ def lower(files: Sequence[TraceFile], recording: Recording, reading: Reading) ->
     declared = [commit for commit in wanted if not commit.details.proxied]
     proxied = successful_attempts([commit for commit in wanted if commit.details.proxied], reading.note)
     link_calls(proxied, recording.history, reading.note)
-    entries: list[tuple[Commit, str, int | None, list[Edge]]] = [
+    entries: list[tuple[Commit, str, int | None, Sequence[Edge]]] = [
         *(
             (commit, commit.agent or "", commit.details.started_ns, edges)
             for commit, edges in zip(declared, declared_edges(declared, recording), strict=True)
         ),
-        *((commit, timed.session, timed.start_ns, timed.edges) for commit, timed in proxied),
+        *((commit, timed.session, timed.start_ns, from_last_predecessor(timed.edges)) for commit, timed in proxied),
     ]
     first_start_ns = min((start_ns for _, _, start_ns, _ in entries if start_ns is not None), default=0)
     placer, settings_of = PromptPlacer(recording.history, f"{reading.next_scope()}recorded:"), cache(Settings.of)

@@ -23,27 +23,32 @@ from dagreplay.recording.snapshot import Snapshot, SnapshotError
 from dagreplay.recording.store import Store
 from dagreplay.service import MAX_BODY_BYTES, Service, error_response
 from graphcore.errors import RunError
-from live.address import PATHS, Address, Redactor
+from live.address import PATHS, Address
+from live.connections import Connections
+from live.credentials import Redactor
 from live.headers import DYNAMO_SESSION, PARENT_SESSION, SESSION
-from live.transport import NETWORK_ERRORS, describe_network_error, fault_text
+from live.network import NETWORK_ERRORS, describe_network_error, fault_text
+from live.sockets import chosen_socket
 
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect", "host"}
 _HOP_HEADERS |= {"proxy-authorization", "proxy-connection"}
-_CREDENTIAL_KEYS = ("api_key",)  # Some gateways take the key in the body.
+_STANDBY_S = 120
 _RETRY_COUNT = "x-stainless-retry-count"
 log = logging.getLogger("dagreplay")
 
 
-def record(upstream: str, journal: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 0) -> Service:
+def record(
+    upstream: str, journal: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 0, insecure: bool = False
+) -> Service:
     """Start a proxy to `upstream` that appends chat and completions calls to `journal`. Point agents at its `url`."""
     address = Address.parse(upstream, "--upstream")
     store = Store(Path(journal))
-    return Service(lambda: _Proxy(address, store).app(), host, port, auto_decompress=False)
+    return Service(lambda: _Proxy(address, store, insecure).app(), host, port, auto_decompress=False)
 
 
 class _Proxy:
-    def __init__(self, upstream: Address, store: Store) -> None:
-        self._upstream, self._store = upstream, store
+    def __init__(self, upstream: Address, store: Store, insecure: bool) -> None:
+        self._upstream, self._store, self._insecure = upstream, store, insecure
         self._writer = ThreadPoolExecutor(1, "dagreplay-journal")  # A slow disk must not hold up other streams.
         self._attempts = Attempts()
         self._branches = map(f"{secrets.token_hex(3)}-{{}}".format, count())
@@ -56,15 +61,14 @@ class _Proxy:
         return app
 
     async def _lifetime(self, _: web.Application) -> AsyncIterator[None]:
-        # A fresh connection each time: the proxy may not resend, and must not add stale-socket failures.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=None),
-            cookie_jar=aiohttp.DummyCookieJar(),
+        async with Connections(
+            self._upstream.base,
+            insecure=self._insecure,
+            standby_s=_STANDBY_S,
             auto_decompress=False,
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
-        )
-        async with self._session:
+        ) as self._connections:
+            await self._connections.learn()
             yield
         self._writer.shutdown()
         self._store.close()
@@ -93,7 +97,7 @@ class _Proxy:
 
     def _commit(self, branch: str, body: bytes, headers: Mapping[str, str]) -> str | None:
         """Returns the call that this one retries, if any."""
-        snapshot = Snapshot.split(body, without=_CREDENTIAL_KEYS)
+        snapshot = Snapshot.split(body)
         session = _decoded(headers.get(DYNAMO_SESSION) or headers.get(SESSION))
         parent = _decoded(headers.get(PARENT_SESSION)) if session else None
         details = Details(started_ns=self._now_ns(), proxied=True)
@@ -118,10 +122,13 @@ class _Proxy:
             headers.setdefault("authorization", self._upstream.login)
         if observation:
             headers["accept-encoding"] = "identity"  # So that the reply can be read on its way.
-            observation.dispatch()
-        answer = None
+        answer = reply_type = None
+        socket = self._connections.take_ready()
         try:
-            async with self._session.request(
+            chosen_socket.set(socket := socket or await self._connections.connect())
+            if observation:
+                observation.dispatch()
+            async with self._connections.session.request(
                 request.method, url, data=body, headers=headers, allow_redirects=False
             ) as reply:
                 answer = web.StreamResponse(
@@ -134,6 +141,7 @@ class _Proxy:
                     if observation:
                         observation.feed(data, at_eof=reply.content.at_eof())
                     await answer.write(data)
+                reply_type = reply.content_type if reply.status == 200 else None
                 if observation:
                     observation.feed(b"", at_eof=True)
                 await answer.write_eof()
@@ -147,6 +155,9 @@ class _Proxy:
                 return error_response(502, f"dagreplay record cannot reach {self._upstream}: {cause}")
             if request.transport:
                 request.transport.close()  # A cut stream must reach the client as cut.
+        finally:
+            if socket:
+                self._connections.give_back(socket, reply_type)
         return answer
 
     def _upstream_url(self, request: web.Request) -> URL:

@@ -4,7 +4,8 @@ The pieces are the tool definitions and then each message (or each kilobyte of a
 form a chain whose links each digest everything before them. The rest of the body is its *envelope*.
 """
 
-from collections.abc import Container, Iterator
+import json
+from collections.abc import Iterator
 from hashlib import sha256
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ import msgspec
 from msgspec import Raw
 
 from graphcore.graph import Endpoint
+from live.credentials import MODEL_INPUT_KEYS, split_credentials
 
 Value = TypeVar("Value")
 NO_LINK = 0
@@ -33,11 +35,12 @@ class Snapshot:
     pieces: list[bytes]
 
     @classmethod
-    def split(cls, body: bytes, without: Container[str] = ()) -> "Snapshot":
+    def split(cls, body: bytes) -> "Snapshot":
+        """Leaves out every credential, since some gateways take theirs in the body."""
         try:
-            fields = {key: value for key, value in decode_fields(body).items() if key not in without}
+            fields = _without_credentials(decode_fields(body))
             messages = _decode_messages(fields["messages"]) if "messages" in fields else None
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except (ValueError, RecursionError):
             raise SnapshotError("is not a JSON request body with a list of messages") from None
         prompt = bytes(fields.get("prompt", _HOLE))
         if messages == [] or (messages is None and prompt in _EMPTY_PROMPTS):
@@ -59,6 +62,19 @@ class Snapshot:
             own = sha256(piece).digest()
             digests.append((own, chained := chain(chained, own)))
         return digests
+
+
+def _without_credentials(fields: dict[str, Raw]) -> dict[str, Raw]:
+    """A field that holds none keeps its bytes."""
+    settings = {key: json.loads(bytes(value)) for key, value in fields.items() if key not in MODEL_INPUT_KEYS}
+    cleaned, found = split_credentials(settings)
+    if not found:
+        return fields
+    return {
+        key: Raw(json.dumps(cleaned[key]).encode()) if key in settings and cleaned[key] != settings[key] else value
+        for key, value in fields.items()
+        if key in cleaned or key not in settings
+    }
 
 
 def chain(earlier_digest: bytes, next_digest: bytes) -> bytes:

@@ -10,11 +10,11 @@ import attrs
 import msgspec
 
 from dagreplay.display import format_duration
-from dagreplay.interrupts import Interrupted, deferred_signals
+from dagreplay.interrupts import DeferredStop, deferred_signals
 from dagreplay.progress import Progress, progress_bar
 from dagreplay.runs.layout import OUTPUTS, Output
 from dagreplay.runs.run import Run
-from dagreplay.runs.writer import RunWriter, check_folder
+from dagreplay.runs.writer import RunWriter, check_folder, writing_run
 from dagreplay.traces.trace import PathLike, Trace, TraceKeywords, TraceLike, load, log
 from graphcore.errors import InputError
 from graphcore.graph import Endpoint, Graph
@@ -23,7 +23,8 @@ from graphcore.record import Record
 from graphcore.shape import shortest_duration_ns
 from graphcore.units import NS_PER_S
 from graphcore.wording import counted
-from live.address import Address, Redactor
+from live.address import Address
+from live.credentials import Redactor, split_credentials
 from live.driver import Job
 from live.frozen import FrozenReply
 from live.options import LiveOptions
@@ -53,7 +54,9 @@ def run(
     api_key_env: str | None = None,
     headers: Mapping[str, str] | None = None,
     extra_body: Mapping[str, Any] | None = None,
+    session_headers: str | Sequence[str] = (),
     fresh_connections: bool = False,
+    insecure: bool = False,
     stall_s: float = 1800,
     timeout_s: float | None = None,
     loose_lengths: bool = False,
@@ -81,7 +84,9 @@ def run(
         api_key=_api_key(api_key_env),
         headers=dict(headers or {}),
         extra_body=dict(extra_body or {}),
+        session_headers=(session_headers,) if isinstance(session_headers, str) else tuple(session_headers),
         fresh_connections=fresh_connections,
+        insecure=insecure,
         stall_s=stall_s,
         timeout_s=timeout_s,
         loose_lengths=loose_lengths,
@@ -93,21 +98,20 @@ def run(
     loaded = load(trace, **options)
     _check_frozen(loaded, live)
     _check_open_files(loaded.graph, replay, live)
-    with deferred_signals() as stop_reason:
-        plan = run_loop(_interruptible_preflight(loaded.graph, live, stop_reason))
-        if plan is None:
-            raise Interrupted(stop_reason() or "")
-        _announce(loaded.graph, plan, lanes)
-        writer = RunWriter(loaded, "live", out, overwrite=overwrite)
-        with progress_bar("Running", len(loaded.graph.requests)) as show:
-            ending = (run_here if workers == 1 else run_on_workers)(
-                Job(loaded.graph, plan, replay),
-                _FolderRecorder(writer, loaded.graph, make_redactor(live), show, stop_reason),
-                lambda origin_ns: writer.begin(origin_ns, stored_options, _describe(plan), plan.notes),
-            )
-        result = Run(writer.folder, writer.finish(ending))
-    if reason := stop_reason():
-        raise Interrupted(reason, result)
+    with deferred_signals() as stop:
+        plan = run_loop(_interruptible_preflight(loaded.graph, live, stop))
+        stop.raise_if_signalled()
+        assert plan is not None
+        with writing_run(loaded, "live", out, overwrite=overwrite) as writer:
+            _announce(loaded.graph, plan, lanes)
+            with progress_bar("Running", len(loaded.graph.requests)) as show:
+                ending = (run_here if workers == 1 else run_on_workers)(
+                    Job(loaded.graph, plan, replay),
+                    _FolderRecorder(writer, loaded.graph, make_redactor(live), show, stop.reason),
+                    lambda origin_ns: writer.begin(origin_ns, stored_options, _describe(plan), plan.notes),
+                )
+            result = Run(writer.folder, writer.finish(ending, stop.signalled))
+    stop.raise_if_signalled(result)
     return result
 
 
@@ -147,15 +151,17 @@ def _api_key(variable: str | None) -> str | None:
 
 def _without_secrets(live: LiveOptions) -> dict[str, Any]:
     stored = attrs.asdict(live, filter=attrs.filters.exclude("api_key"))
+    masked, _ = split_credentials(live.extra_body, mask=True)
     try:
-        extra_body = msgspec.json.encode(live.extra_body).decode()
+        msgspec.json.encode(live.extra_body)
     except TypeError as error:
         raise InputError(f"--extra-body is not JSON: {error}.") from None
-    hidden = make_redactor(live).reply(extra_body)
+    text = msgspec.json.encode(masked).decode()
+    hidden = make_redactor(live).reply(text)
     return stored | {
         "urls": [str(Address.parse(url)) for url in live.urls],
         "headers": list(live.headers),
-        "extra_body": live.extra_body if hidden == extra_body else hidden,
+        "extra_body": masked if hidden == text else hidden,
     }
 
 
@@ -165,9 +171,14 @@ def _check_frozen(trace: Trace, live: LiveOptions) -> None:
         return
     if any(step.token_scale not in (None, 1) for step in trace.transforms):
         raise InputError("Frozen inputs are sent as they are, so --token-scale cannot apply. Convert the trace first.")
+    if any((step.repeat or 1) > 1 for step in trace.transforms):
+        raise InputError(
+            "Copies of a frozen input are the same bytes, so the server would answer them from its cache. To repeat "
+            "a recording's shape with fresh prompts, run dagreplay convert on it first, and --repeat that."
+        )
     if any(item.key not in trace.graph.recorded and not item.unreplayable for item in frozen):
         raise InputError("A run folder keeps no recorded inputs. Replay the journal or branch log itself.")
-    if live.extra_body:
+    if any(value is not None for value in live.extra_body.values()):
         log.warning("--extra-body is not added to frozen inputs.")
 
 
@@ -184,11 +195,11 @@ def _check_open_files(graph: Graph, replay: ReplayOptions, live: LiveOptions) ->
         )
 
 
-async def _interruptible_preflight(graph: Graph, live: LiveOptions, stop_reason: Callable[[], object]) -> Plan | None:
+async def _interruptible_preflight(graph: Graph, live: LiveOptions, stop: DeferredStop) -> Plan | None:
     task = asyncio.create_task(preflight(graph, live))
     while not task.done():
         await asyncio.wait([task], timeout=_POLL_S)
-        if stop_reason():
+        if stop.signalled:
             return None
     return task.result()
 
@@ -209,7 +220,6 @@ def _describe(plan: Plan) -> dict[str, Any]:
     endpoints = [
         {
             "url": str(target.address),
-            "keeps_connections": target.keeps_connections,
             "models": {name: {**attrs.asdict(m), "dialect": m.dialect.name} for name, m in target.models.items()},
         }
         for target in plan.targets

@@ -45,7 +45,15 @@ def load_scenario(server: ServerLike, settings: Settings | None = None, *, optio
     config = _checked(keys, lambda key: places.get(key, name))
     if router and not isinstance(config, Batching):
         raise InputError("Only the batching model has a router. Remove the router, or use that model.")
+    if isinstance(config, Batching) and name in PRESETS and "kv_blocks" not in changes:
+        config = _with_same_memory(config, PRESETS[name].config.block_tokens)
     return Scenario(config, router, latency)
+
+
+def _with_same_memory(config: Batching, preset_block_tokens: int) -> Batching:
+    """A preset stands for GPUs with so much memory, in blocks of any size."""
+    kv_blocks = max(1, config.kv_blocks * preset_block_tokens // config.block_tokens)
+    return msgspec.structs.replace(config, kv_blocks=kv_blocks)
 
 
 def _base_keys(server: PathLike | Mapping[str, Any] | None) -> tuple[str, dict[str, Any]]:

@@ -6,12 +6,12 @@ import attrs
 import msgspec
 
 from dagreplay.display import Displayable, Table
-from dagreplay.interrupts import Interrupted, deferred_signals
+from dagreplay.interrupts import deferred_signals
 from dagreplay.progress import progress_bar
 from dagreplay.replay.server_file import ServerLike, Settings, describe, load_scenario
 from dagreplay.runs.layout import REPLICAS
 from dagreplay.runs.run import Run
-from dagreplay.runs.writer import RunWriter, check_folder
+from dagreplay.runs.writer import check_folder, writing_run
 from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
 from graphcore.bulk import collector_paused
 from graphcore.options import OnError, ReplayOptions
@@ -46,19 +46,21 @@ def simulate(
         warnings = scenario.check(loaded.graph)
         for warning in warnings:
             log.warning(warning)
-        with deferred_signals() as stop_reason, progress_bar("Simulating", len(loaded.graph.requests)) as show:
-            writer = RunWriter(loaded, "sim", out, overwrite=overwrite)
+        with (
+            deferred_signals() as stop,
+            writing_run(loaded, "sim", out, overwrite=overwrite) as writer,
+            progress_bar("Simulating", len(loaded.graph.requests)) as show,
+        ):
             writer.begin(ORIGIN_NS, attrs.asdict(replay), describe(scenario), warnings)
 
             def poll() -> str | None:
                 show(writer.tally.count)
-                return stop_reason()
+                return stop.reason()
 
             simulated = simulate_graph(loaded.graph, scenario, replay, writer.add, poll)
             writer.append(REPLICAS, simulated.samples)
-            result = Run(writer.folder, writer.finish(simulated.ending))
-    if reason := stop_reason():
-        raise Interrupted(reason, result)
+            result = Run(writer.folder, writer.finish(simulated.ending, stop.signalled))
+    stop.raise_if_signalled(result)
     return result
 
 

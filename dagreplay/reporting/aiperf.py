@@ -16,11 +16,11 @@ _PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
 _ROWS_PER_WRITE = 10_000
 _OK = pl.col("status") == "ok"
 _METRICS = {
-    "time_to_first_token": (pl.col("ttft_ms"), "ms"),
+    "time_to_first_token": (pl.when(_OK).then("ttft_ms"), "ms"),
     "request_latency": (pl.col("latency_ms"), "ms"),
-    "inter_token_latency": (pl.col("itl_ms"), "ms"),
+    "inter_token_latency": (pl.when(_OK).then("itl_ms"), "ms"),
     "output_token_throughput_per_user": (
-        pl.when(pl.col("itl_ms") > 0).then(1000 / pl.col("itl_ms")),
+        pl.when(_OK & (pl.col("itl_ms") > 0)).then(1000 / pl.col("itl_ms")),
         "tokens/sec/user",
     ),
     "input_sequence_length": (pl.when(_OK).then(pl.coalesce("usage_prompt_tokens", "input_length")), "tokens"),

@@ -21,6 +21,7 @@ _TEMPLATE = {
         "margin": {"l": 50, "r": 20, "t": 40, "b": 40},
         "legend": {"orientation": "h", "x": 0, "y": 1, "yref": "container", "yanchor": "top"},
         "hovermode": "closest",
+        "modebar": {"remove": ["sendChartToCloud"]},  # It would upload the chart, ids and all.
         "xaxis": _GRID,
         "yaxis": _GRID,
     }

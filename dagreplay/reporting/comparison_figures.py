@@ -4,8 +4,10 @@ import plotly.graph_objects as go
 
 from dagreplay.analysis.comparison import Comparison
 from dagreplay.reporting.charts import BLUE, GREY, PALETTE, distribution, figure, label, time_axis
+from dagreplay.runs.results import RequestMetric
 from dagreplay.runs.summary import METRIC_LABELS
 
+_METRICS: tuple[RequestMetric, ...] = ("latency_ms", "ttft_ms", "itl_ms")
 _POINTS_DRAWN = 3000
 _ERROR_RANGE = (-1, 3)
 
@@ -29,7 +31,7 @@ def agreement_figure(comparison: Comparison) -> go.Figure:
         name="request",
         showlegend=False,
     )
-    for metric, color in zip(("latency_ms", "ttft_ms", "itl_ms"), PALETTE, strict=False):
+    for metric, color in zip(_METRICS, PALETTE, strict=False):
         errors = comparison.relative_errors(metric).clip(*_ERROR_RANGE)
         curve = distribution(errors, METRIC_LABELS[metric], color).update(hovertemplate="%{y:.1%} up to %{x:+.1%}")
         chart.add_trace(curve, row=1, col=2)

@@ -1,11 +1,13 @@
 """`export`: a run in other tools' formats."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 import polars as pl
 
 from dagreplay.output import replacing
+from dagreplay.ownership import require_replaceable
 from dagreplay.runs.run import RunLike, load_run
 from dagreplay.traces.trace import PathLike
 from graphcore.errors import InputError
@@ -29,13 +31,19 @@ def export(run: RunLike, to: ExportFormat, *, out: PathLike | None = None, overw
 
         writers = {path: write_perfetto}
     else:
-        writers = {
-            path: lambda run, file: write_csv(run.records, file) if to == "csv" else run.records.write_parquet(file)
-        }
+        writers = {path: lambda run, file: (write_csv if to == "csv" else _write_parquet)(run.records, file)}
+    for target in writers:
+        require_replaceable(target, overwrite=overwrite)
     for target, write in writers.items():
-        with replacing(target, overwrite=overwrite, private=run.manifest.private) as file:
+        with replacing(target, private=run.manifest.private) as file:
             write(run, file)
     return path
+
+
+def _write_parquet(frame: pl.DataFrame, file: BinaryIO) -> None:
+    """Through memory, since polars would report a full disk as an error of its own, without the cause."""
+    frame.write_parquet(content := BytesIO())
+    file.write(content.getbuffer())
 
 
 def write_csv(frame: pl.DataFrame, file: BinaryIO) -> None:

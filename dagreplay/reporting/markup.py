@@ -9,8 +9,6 @@ from plotly.offline import get_plotlyjs
 
 from dagreplay.display import Table, html_text
 
-GENERATOR_TAG = b'<meta name="generator" content="dagreplay">'
-
 
 def page(title: str, parts: Iterable[str]) -> bytes:
     template = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))

@@ -9,8 +9,9 @@ import polars as pl
 from dagreplay.analysis.comparison import Comparison, compare
 from dagreplay.analysis.critical_path import critical_steps, play_parts
 from dagreplay.analysis.explanation import explain_run
-from dagreplay.display import Table, format_duration, format_ms, format_number, format_share
+from dagreplay.display import Table, format_duration, format_number, format_share
 from dagreplay.output import replacing
+from dagreplay.ownership import COMPARISON, REPORT, is_report, kind_of, require_replaceable
 from dagreplay.planning.sweep_result import Sweep, load_sweep
 from dagreplay.reporting import markup
 from dagreplay.reporting.comparison_figures import agreement_figure
@@ -18,14 +19,13 @@ from dagreplay.reporting.markup import chart, halves, section
 from dagreplay.reporting.run_figures import RUN_FIGURES, latency_figure, slowest_plays
 from dagreplay.reporting.sweep_figures import sweep_figure
 from dagreplay.reporting.timeline import timeline_figure
-from dagreplay.runs.layout import REPORT, SWEEP_MANIFEST
 from dagreplay.runs.run import Run, RunLike, load_run
+from dagreplay.runs.summary import AT_LEAST, format_statistic
 from dagreplay.traces.trace import PathLike
 from graphcore.errors import InputError
 from graphcore.wording import counted
 
 _TIMELINES_OF_EACH_KIND = 3
-_COMPARISON_PAGE = "comparison.html"
 
 
 def report(
@@ -36,63 +36,55 @@ def report(
     By default it goes into the folder that it describes. It replaces an earlier report, and nothing else unasked.
     """
     runs: tuple[Run, ...] = ()
-    if isinstance(subject, Sweep) or (not isinstance(subject, Run) and Path(subject, SWEEP_MANIFEST).exists()):
+    if isinstance(subject, Sweep) or (not isinstance(subject, Run) and kind_of(Path(subject)) == "sweep"):
         if other is not None:
             raise InputError("A sweep cannot be compared with a run. Name two runs, or the sweep alone.")
         sweep = subject if isinstance(subject, Sweep) else load_sweep(subject)
         path, content = sweep.folder / REPORT, markup.page(f"Sweep in {sweep.folder}", _sweep_parts(sweep))
     elif other is None:
         runs = (run := load_run(subject),)
-        path, content = run.folder / REPORT, markup.page(run.summary.tables()[0].title, _run_parts(run))
+        path, content = run.folder / REPORT, markup.page(run.summary.title, _run_parts(run))
     else:
         comparison = compare(load_run(subject), other)
         first, second = runs = comparison.runs
-        path = second.folder / _COMPARISON_PAGE
+        path = second.folder / COMPARISON
         content = markup.page(f"{first.folder} (A) against {second.folder} (B)", _comparison_parts(comparison))
     path = path if out is None else Path(out)
-    with replacing(
-        path, overwrite=overwrite or _is_report(path), private=any(run.manifest.private for run in runs)
-    ) as file:
+    require_replaceable(path, overwrite=overwrite or is_report(path))
+    with replacing(path, private=any(run.manifest.private for run in runs)) as file:
         file.write(content)
     return path
 
 
-def _is_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return markup.GENERATOR_TAG in file.read(512)
-
-
 def _verdict(run: Run, prefix: str = "") -> str:
-    tone = "bad" if run.exit_code == 1 else "mixed" if run.manifest.cut_off else "good"
+    tone = {"ok": "good", "cut_off": "mixed", "stalled": "mixed"}.get(run.manifest.outcome, "bad")
     return markup.verdict(prefix + run.manifest.verdict, tone)
 
 
 def _run_parts(run: Run) -> Iterator[str]:
     measured = run.metrics
-
-    def statistic(metric: str, name: str) -> str:
-        return format_ms((measured[metric] or {}).get(name))
-
+    rates = measured["all_lanes_busy"] or measured  # The thin tail of the drain understates throughput.
     yield _verdict(run)
-    yield from map(markup.paragraph, [*run.summary.advice(), *run.manifest.notes])
+    yield from map(
+        markup.paragraph, dict.fromkeys([*run.manifest.cautions, *run.summary.advice(), *run.manifest.notes])
+    )
     yield markup.cards(
         {
             "requests ok": f"{run.counts['ok']:,}",
             "duration": format_duration(measured["duration_s"]),
-            "output tokens/s": format_number(measured["output_tokens_per_s"]),
-            "TTFT p50": statistic("ttft_ms", "p50"),
-            "ITL p50": statistic("itl_ms", "p50"),
+            "output tokens/s" + ", lanes busy" * (rates is not measured): AT_LEAST
+            * measured["output_rate_is_lower_bound"]
+            + format_number(rates["output_tokens_per_s"]),
+            "TTFT p50": format_statistic(measured["ttft_ms"], "p50"),
+            "ITL p50": format_statistic(measured["itl_ms"], "p50"),
             "cache reuse": format_share(measured["cache_reuse"]),
-            "lateness p99": statistic("lateness_ms", "p99"),
+            "lateness p99": format_statistic(measured["lateness_ms"], "p99"),
         }
     )
     yield from _timelines(run, "Play timeline")
-    facts, spreads, _ = run.summary.tables()
     time_went = explain_run(run, play_parts(critical_steps(run.records))).tables()
     yield halves(
-        section("Summary", Table(rows=facts.rows), attrs.evolve(spreads, notes=())),
+        section("Summary", run.summary.facts(), run.summary.spreads()),
         section(time_went[0].title, attrs.evolve(time_went[0], title=""), time_went[1]),
     )
     if run.manifest.private:
@@ -141,7 +133,7 @@ def _comparison_parts(comparison: Comparison) -> Iterator[str]:
 
 
 def _was_ever_late(run: Run) -> bool:
-    return bool((run.metrics["lateness_ms"] or {}).get("max"))
+    return bool((lateness := run.metrics["lateness_ms"]) and lateness["max"])
 
 
 def _sweep_parts(sweep: Sweep) -> Iterator[str]:

@@ -21,6 +21,7 @@ from dagreplay.reporting.charts import (
     time_unit,
 )
 from dagreplay.reporting.timeline import timeline_figure
+from dagreplay.runs.results import SpreadMetric
 from dagreplay.runs.run import Run
 from dagreplay.runs.summary import METRIC_LABELS, PROMPT_PART_LABELS
 from graphcore.errors import InputError
@@ -75,10 +76,17 @@ def cache_figure(run: Run) -> go.Figure:
         legend_traceorder="normal",
         yaxis={"tickformat": ".0%", "range": [0, 1.02], "title": "share of prompt tokens"},
     )
-    parts = PROMPT_PART_LABELS if run.metrics["prompt_tokens"] else {"usage_cached_tokens": "reported as cached"}
+    parts = {"usage_cached_tokens": "reported as cached"}
+    if run.metrics["prompt_tokens"]:
+        parts = {str(name): text for name, text in PROMPT_PART_LABELS.items()}
     prompt = pl.col("usage_prompt_tokens")
     shares = _binned(
-        run, unit_s, *(pl.col(name).sum() / prompt.filter(pl.col(name).is_not_null()).sum() for name in parts)
+        run,
+        unit_s,
+        *(
+            pl.col(name).filter(prompt.is_not_null()).sum() / prompt.filter(pl.col(name).is_not_null()).sum()
+            for name in parts
+        ),
     )
     for (name, text), color in zip(parts.items(), _PROMPT_COLORS, strict=False):
         known = shares.filter(pl.col(name).is_finite())
@@ -115,11 +123,19 @@ def lateness_figure(run: Run) -> go.Figure:
     return chart
 
 
+def _at_least(run: Run, metric: SpreadMetric) -> pl.Series:
+    """Unfinished requests count as at least their wait, as in the summary."""
+    if metric == "play_time_ms":
+        return run.plays[metric]
+    waits_count = (spread := run.metrics[metric]) and spread["unfinished"]
+    return run.records[metric].fill_null(run.records["cut_short_ms"]) if waits_count else run.records[metric]
+
+
 def latency_figure(runs: Mapping[str, Run]) -> go.Figure:
-    metrics = ("ttft_ms", "itl_ms", "latency_ms", "play_time_ms")
+    metrics: tuple[SpreadMetric, ...] = ("ttft_ms", "itl_ms", "latency_ms", "play_time_ms")
     chart = figure(280, len(metrics), showlegend=len(runs) > 1)
     for column, metric in enumerate(metrics, 1):
-        series = [(run.plays if metric == "play_time_ms" else run.records)[metric] for run in runs.values()]
+        series = [_at_least(run, metric) for run in runs.values()]
         for name, values, color in zip(runs, series, PALETTE, strict=False):
             chart.add_trace(distribution(values, name, color, legendgroup=name, showlegend=column == 1), 1, column)
         chart.update_xaxes(time_axis(METRIC_LABELS[metric], *series), col=column)

@@ -7,6 +7,7 @@ from dagreplay.display import format_duration, format_ms
 from dagreplay.reporting.charts import BLUE, GREY, ORANGE, RED, figure, label, strokes, time_unit
 from dagreplay.runs.run import Run
 from graphcore.errors import InputError
+from graphcore.record import LEAD_GATES
 
 _REQUESTS_DRAWN = 1000
 _SESSIONS_LABELLED = 40
@@ -46,7 +47,7 @@ def timeline_figure(run: Run, play_id: str) -> go.Figure:
     ordinary = [link(e.parent, e.trigger, child) for e, child in edges if e.relation != "replay_barrier"]
     draw("edge", ordinary[:_EDGES_DRAWN], color=GREY, width=1)
     steps = [step for step in critical_steps(records).to_dicts() if step["request_id"] in by_id]
-    waits = [step for step in steps if step["gate"] != "admission" and step["gated_by"] in by_id]
+    waits = [step for step in steps if step["gate"] not in LEAD_GATES and step["gated_by"] in by_id]
     served = bars([by_id[step["request_id"]] for step in steps if step["served"]], "dispatch", "completion")
     draw("on the critical path", served, color=RED, width=20)
     for name, dash, floor in (("critical edge", "solid", False), ("critical floor wait", "dot", True)):

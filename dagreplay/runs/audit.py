@@ -19,6 +19,8 @@ class Terms:
     cut_off: bool
     complete: bool
     cut_off_due_ns: int | None
+    template_tokens: Sequence[Mapping[str, int]]
+    """For each URL and model, what the server adds to a prompt."""
 
 
 def breaches(graph: Graph, records: Sequence[Record], terms: Terms) -> Iterator[str]:
@@ -38,7 +40,8 @@ def breaches(graph: Graph, records: Sequence[Record], terms: Terms) -> Iterator[
                 if terms.complete:
                     yield f"{request.id}: has no record"
                 continue
-            fault = _record_fault(play, request, record, lead) or _drain_fault(request, record, failed, terms)
+            fault = _record_fault(play, request, record, lead) or _length_fault(request, record, terms)
+            fault = fault or _drain_fault(request, record, failed, terms)
             if not fault and record.due_perf_ns is not None and request is not play.lead:
                 fault = _deadline_fault(play.lead, request, record, by_id, terms)
             if fault:
@@ -56,9 +59,6 @@ def _record_fault(play: Play, request: Request, record: Record, lead: Record | N
         return "its lengths are not the trace's"
     if record.status == "ok" and (record.error or record.http_status not in (None, 200)):
         return "is ok, but has an error or a status other than 200"
-    asked_output = (None, request.output_length, request.output_length or 1)
-    if record.length_mismatch is False and not request.frozen and record.usage_completion_tokens not in asked_output:
-        return "got another output length than it asked for, but is not marked as a mismatch"
     due, start, end = record.due_perf_ns, record.start_perf_ns, record.end_perf_ns
     if start is None:
         return "is ok, but was never sent" if record.status == "ok" else None
@@ -71,6 +71,21 @@ def _record_fault(play: Play, request: Request, record: Record, lead: Record | N
     events = (start, record.first_token_perf_ns, record.last_token_perf_ns, record.last_event_perf_ns, end)
     times = [time for time in events if time is not None]
     return None if times == sorted(times) else "its times are out of order"
+
+
+def _length_fault(request: Request, record: Record, terms: Terms) -> str | None:
+    if record.status != "ok" or request.frozen:
+        return None
+    prompt, output = record.usage_prompt_tokens, record.usage_completion_tokens
+    output_differs = output not in (None, request.output_length, request.output_length or 1)
+    prompt_differs = prompt is not None and abs(prompt - request.input_length) > 0.02 * request.input_length
+    if record.length_mismatch:
+        return None if output_differs or prompt_differs else "is marked as a mismatch, but its usage is as asked"
+    templates = terms.template_tokens[record.replica or 0 :][:1]
+    shorter_than_template = any(request.input_length <= by_model.get(request.model, 0) for by_model in templates)
+    if output_differs or (prompt_differs and not shorter_than_template):
+        return "got other lengths than it asked for, but is not marked as a mismatch"
+    return None
 
 
 def _drain_fault(request: Request, record: Record, failed: list[str], terms: Terms) -> str | None:
@@ -124,6 +139,7 @@ def _mismatch(record: Record, due_ns: int, gate: str, gated_by: str | None) -> s
 def _admission_faults(graph: Graph, by_id: Mapping[str, Record], terms: Terms) -> Iterator[str]:
     first_arrival_ns = min(play.lead.not_before_ns for play in graph.plays)
     last_in_lane: dict[int, Play] = {}
+    waits_ns = _backoffs_ns(graph, by_id)
     for number, play in enumerate(graph.plays):
         lead = by_id.get(play.lead.id)
         if lead is None or lead.due_perf_ns is None:
@@ -139,12 +155,30 @@ def _admission_faults(graph: Graph, by_id: Mapping[str, Record], terms: Terms) -
             if before is None and number < terms.lanes:
                 fault = _mismatch(lead, terms.origin_ns, "admission", None)
             else:
-                fault = _handover_fault(lead, before, by_id) if terms.complete else None
+                fault = _handover_fault(lead, before, by_id, waits_ns) if terms.complete else None
         if fault:
             yield f"{play.lead.id}: {fault}"
 
 
-def _handover_fault(lead: Record, before: Play | None, by_id: Mapping[str, Record]) -> str | None:
+def _backoffs_ns(graph: Graph, by_id: Mapping[str, Record]) -> dict[str, int]:
+    """For each play that the server turned away, how long its lane must wait afterwards."""
+    asked_ns: dict[str, int] = {}
+    for record in by_id.values():
+        if record.retry_after_ns is not None:
+            asked_ns[record.play_id] = max(record.retry_after_ns, asked_ns.get(record.play_id, 0))
+    waits_ns = {}
+    in_a_row: Counter[int | None] = Counter()
+    for play in graph.plays if asked_ns else ():
+        lane = lead.lane if (lead := by_id.get(play.lead.id)) else None
+        if play.id in asked_ns:
+            waits_ns[play.id] = asked_ns[play.id] or min(2 ** min(in_a_row[lane], 5), 30) * 10**9
+        in_a_row[lane] = in_a_row[lane] + 1 if play.id in asked_ns else 0
+    return waits_ns
+
+
+def _handover_fault(
+    lead: Record, before: Play | None, by_id: Mapping[str, Record], waits_ns: Mapping[str, int]
+) -> str | None:
     if before is None:
         return "took an unused lane out of turn"
     earlier = [by_id[request.id] for request in before.requests if request.id in by_id]
@@ -152,6 +186,6 @@ def _handover_fault(lead: Record, before: Play | None, by_id: Mapping[str, Recor
         return f"took the lane of play {before.id}, which had not drained"
     free_ns = max((record.end_perf_ns or 0 for record in earlier), default=0)
     drainers = [record.request_id for record in earlier if record.end_perf_ns == free_ns]
-    return _mismatch(
-        lead, free_ns, "admission", lead.gated_by if lead.gated_by in drainers else next(iter(drainers), None)
-    )
+    gated_by = lead.gated_by if lead.gated_by in drainers else next(iter(drainers), None)
+    wait_ns = waits_ns.get(before.id, 0)
+    return _mismatch(lead, free_ns + wait_ns, "backoff" if wait_ns else "admission", gated_by)

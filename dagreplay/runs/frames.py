@@ -5,7 +5,7 @@ from typing import get_args, get_type_hints
 
 import polars as pl
 
-from dagreplay.runs.metrics import METRIC_EVENTS, define_metrics_ms
+from dagreplay.runs.request_metrics import TIMING_FIELDS, request_metrics
 from graphcore.errors import InputError
 from graphcore.units import NS_PER_MS, NS_PER_S
 
@@ -30,19 +30,21 @@ def read_lines(path: Path, row_type: type, *, torn_end_allowed: bool = False) ->
 
 
 def with_metrics(records: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
-    """Adds times from the origin, and each request's metrics, which are null unless it is `ok`."""
-    ok, tokens = pl.col("status") == "ok", pl.col("usage_completion_tokens")
-    start, first, last, end = (pl.when(ok).then(f"{event}_perf_ns") for event in METRIC_EVENTS)
+    """Adds times from the origin, and each request's metrics, which are null unless they are known exactly."""
+    fields = {name: records[name].cast(pl.Float64).to_numpy() for name in TIMING_FIELDS}
+    ok, cut_short = records["status"] == "ok", records["status"].is_in(["cancelled", "timeout"])
+    measured = request_metrics(fields, ok.fill_null(False).to_numpy(), cut_short.fill_null(False).to_numpy())
+    arrays = (*measured.exact_ms.items(), ("cut_short_ms", measured.cut_short_ms))
     return records.with_columns(
         start_s=(pl.col("start_perf_ns") - origin_ns) / NS_PER_S,
         end_s=(pl.col("end_perf_ns") - origin_ns) / NS_PER_S,
-        **define_metrics_ms(start, first, last, end, pl.when(tokens > 1).then(tokens - 1)),
+        **{name: pl.Series(values, nan_to_null=True) for name, values in arrays},
         lateness_ms=(pl.col("start_perf_ns") - pl.col("due_perf_ns")) / NS_PER_MS,
     )
 
 
 def plays_frame(records: pl.DataFrame) -> pl.DataFrame:
-    whole = (pl.col("status") == "ok").all()
+    whole = ((pl.col("status") == "ok") & pl.col("client_stall_ns").is_null()).all()
     span_ns = pl.col("end_perf_ns").max() - pl.col("start_perf_ns").min()
     plays = records.group_by("play_id").agg(
         pl.col("lane").first(),

@@ -4,24 +4,21 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from graphcore.options import CutOff
+from dagreplay.ownership import RUN_FILES
+from dagreplay.runs.results import Counts, Metrics
+from graphcore.options import CutOff, Ending
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-MANIFEST = "run.json"
-RECORDS = "records.jsonl"
-GRAPH = "graph.jsonl"
-REPLICAS = "replicas.jsonl"
-OUTPUTS = "outputs.jsonl"
-SWEEP_MANIFEST = "sweep.json"
-REPORT = "report.html"
-RUN_FILES = (MANIFEST, RECORDS, GRAPH, REPLICAS, OUTPUTS)
+MANIFEST, RECORDS, GRAPH, REPLICAS, OUTPUTS = RUN_FILES
+APPENDED_FILES = (RECORDS, REPLICAS, OUTPUTS)
 
 Mode = Literal["sim", "live"]
+Outcome = Literal["ok", "cut_off", "stalled", "failed", "incomplete"]
 
 
-class Manifest(Struct, kw_only=True):
-    """run.json. It is written before the origin, and again, with `complete`, at the end."""
+class Opening(Struct, kw_only=True):
+    """run.json as it is written before the origin."""
 
     format_version: int = FORMAT_VERSION
     dagreplay_version: str
@@ -36,13 +33,32 @@ class Manifest(Struct, kw_only=True):
     options: dict[str, Any]
     server: dict[str, Any]
     notes: list[str]
+    cautions: list[str] = []
+    """What a reader must know before any figure. The summary opens with these."""
+
+
+class FileSum(Struct, frozen=True):
+    lines: int = 0
+    crc32: int = 0
+
+
+class Manifest(Opening, kw_only=True):
+    """run.json as it is written again at the end."""
+
     first_failure: str | None = None
     cut_off: CutOff | None = None
-    plays_never_started: list[str] = []
-    counts: dict[str, int] = {}
-    metrics: dict[str, Any] = {}
-    verdict: str = ""
-    exit_code: int = 1
+    client_stall_ns: int = 0
+    plays_never_started: list[str]
+    counts: Counts
+    metrics: Metrics
+    outcome: Outcome
+    verdict: str
+    exit_code: int
+    files: dict[str, FileSum] = {}
+    results_crc32: int | None = None
+
+    def ending(self) -> Ending:
+        return Ending(self.cut_off, self.counts["rejected_notices"], self.client_stall_ns)
 
 
 class Output(Struct):

@@ -1,73 +1,47 @@
-"""A run's verdict, and its summary as tables."""
+"""A run's summary, as tables."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import msgspec
-import numpy as np
 
 from dagreplay.display import Displayable, Table, format_duration, format_ms, format_number, format_share
-from dagreplay.interrupts import EXIT_CODES
 from dagreplay.runs.layout import Manifest
-from dagreplay.runs.metrics import admitted_plays, counts, metrics
-from dagreplay.runs.tally import Tally
-from graphcore.options import Ending
+from dagreplay.runs.results import Gap, PromptPart, Spread, SpreadMetric, Statistic, Throughput
 from graphcore.wording import counted
 
-METRIC_LABELS = {
+METRIC_LABELS: dict[SpreadMetric, str] = {
     "ttft_ms": "TTFT",
     "itl_ms": "ITL",
     "latency_ms": "latency",
     "time_to_eof_ms": "time to EOF",
     "play_time_ms": "play time",
+    "connect_ms": "connection set-up",
     "lateness_ms": "lateness",
 }
-PROMPT_PART_LABELS = {
+PROMPT_PART_LABELS: dict[PromptPart, str] = {
     "device_hit_tokens": "hit on the device",
     "host_hit_tokens": "restored from the host",
     "other_replica_tokens": "only on another replica",
     "evicted_tokens": "evicted",
     "unseen_tokens": "never seen",
 }
-_FAULTS = ("errors", "timeouts", "skipped", "unreplayable", "early_starts")
-_STATISTICS = ("mean", "p50", "p90", "p99", "max")
-_CLIENT_BOUND_LATENESS_MS = 10
+AT_LEAST = ">= "
 FLOOR_BOUND_SHARE = 0.5
+_GAP_NOTES: dict[Gap, str] = {
+    "no_token_seen": "TTFT, ITL and latency are unknown for {}: no token was streamed before the end.",
+    "one_delivery": "ITL is unknown for {}: the whole reply arrived in one chunk, as behind a gateway that buffers.",
+    "client_stall": "Times are unknown for {}: the client was stalled while they were in flight.",
+    "no_cached_count": "Cache reuse is unknown for {}: the server gave no cached count, or one above the prompt.",
+}
+_STATISTICS: tuple[Statistic, ...] = ("mean", "p50", "p90", "p99", "max")
+_CLIENT_BOUND_LATENESS_MS = 10
 _PLAYS_NAMED = 3
 
 
-def concluded(manifest: Manifest, tally: Tally, ending: Ending, *, complete: bool) -> Manifest:
-    """The manifest with everything that follows from the records."""
-    totals = counts(tally, ending)
-    faults = [*_FAULTS] if manifest.options.get("loose_lengths") else [*_FAULTS, "length_mismatches"]
-    problems = [f"{name.replace('_', ' ')}: {totals[name]:,}" for name in faults if totals[name]]
-    cut_off = ending.cut_off
-    if not complete:
-        verdict = f"INCOMPLETE: the run did not finish; {tally.count:,} of {totals['requests']:,} records were written"
-    elif tally.count != totals["requests"]:
-        problems.append(verdict := f"FAILED: {tally.count:,} records for {totals['requests']:,} requests")
-    elif problems:
-        verdict = f"FAILED ({', '.join(problems)})"
-    elif cut_off:
-        verdict = f"CUT OFF ({cut_off.reason}): no failure, none early"
-    else:
-        verdict = "OK: every request ran once, none early, all drained"
-    return msgspec.structs.replace(
-        manifest,
-        complete=complete,
-        cut_off=cut_off,
-        plays_never_started=[tally.graph.plays[number].id for number in np.flatnonzero(~admitted_plays(tally))],
-        counts=totals,
-        metrics=metrics(tally, manifest.origin_perf_ns, manifest.options.get("lanes"), ending),
-        verdict=verdict,
-        exit_code=EXIT_CODES.get(cut_off.reason if cut_off else "", int(bool(problems) or not complete)),
-    )
-
-
-def _rates(window: dict[str, Any]) -> str:
-    tokens = window["output_tokens_per_s"]
-    requests = f"{format_number(window['requests_per_s'])} requests/s"
-    return requests + ("" if tokens is None else f", {format_number(tokens)} output tokens/s")
+def format_statistic(spread: Spread | None, statistic: Statistic) -> str:
+    return "-" if spread is None else AT_LEAST * (statistic in spread["lower_bounds"]) + format_ms(spread[statistic])
 
 
 @attrs.frozen(repr=False)
@@ -79,67 +53,124 @@ class Summary(Displayable):
         return {"folder": self.folder, **msgspec.to_builtins(self.manifest)}
 
     def tables(self) -> list[Table]:
-        measured = self.manifest.metrics
-        spreads = [
-            (label, *(format_ms(measured[name][statistic]) for statistic in _STATISTICS))
-            for name, label in METRIC_LABELS.items()
-            if measured[name]
-        ]
-        mode = "Simulated" if self.manifest.mode == "sim" else "Live"
         return [
-            Table(title=f"{mode} run in {self.folder}", rows=self._facts()),
-            Table(header=("", *_STATISTICS), rows=spreads, notes=self.advice()),
+            *([Table(notes=self.manifest.cautions)] if self.manifest.cautions else []),
+            attrs.evolve(self.facts(), title=self.title),
+            attrs.evolve(self.spreads(), notes=self.advice()),
             Table(title=self.manifest.verdict),
         ]
 
-    def _facts(self) -> list[tuple[str, str]]:
-        totals, measured = self.manifest.counts, self.manifest.metrics
+    @property
+    def title(self) -> str:
+        return f"{'Simulated' if self.manifest.mode == 'sim' else 'Live'} run in {self.folder}"
 
-        def listed(*names: str) -> str:
-            return "".join(f", {totals[name]:,} {name.replace('_', ' ')}" for name in names if totals[name])
+    def spreads(self) -> Table:
+        measured = self.manifest.metrics
+        rows = [
+            (label, *(format_statistic(measured[name], statistic) for statistic in _STATISTICS))
+            for name, label in METRIC_LABELS.items()
+            if name != "connect_ms" or ((setup := measured[name]) and setup["max"])
+        ]
+        return Table(header=("", *_STATISTICS), rows=rows)
 
-        others = listed("errors", "timeouts", "cancellations", "skipped", "unreplayable", "length_mismatches")
-        children = f"{totals['children_spawned']:,} spawned, {totals['children_completed']:,} completed"
+    def facts(self) -> Table:
+        measured = self.manifest.metrics
         reuse = "not reported" if measured["cache_reuse"] is None else format_share(measured["cache_reuse"])
+        ceiling = "what was sent" if self._unsent else "the trace"
         rows = [
             ("server", self.manifest.server["description"]),
-            ("requests", f"{totals['requests']:,}: {totals['ok']:,} ok{others}"),
-            ("children", children + listed("truncated_children", "suppressed_joins")),
-            ("whole run", f"{format_duration(measured['duration_s'])}: {_rates(measured)}"),
+            ("requests", self._requests()),
+            ("children", self._children()),
+            ("whole run", self._rates(measured)),
         ]
         if busy := measured["all_lanes_busy"]:
-            rows.append(("all lanes busy", f"{format_duration(busy['duration_s'])}: {_rates(busy)}"))
-        rows.append(("cache reuse", f"{reuse}; the trace allows {format_share(measured['ideal_cache_reuse'])}"))
+            rows.append(("all lanes busy", self._rates(busy)))
+        rows.append(("cache reuse", f"{reuse}; {ceiling} allows {format_share(measured['ideal_cache_reuse'])}"))
         if parts := measured["prompt_tokens"]:
             total = sum(parts.values())
             shares = (f"{parts[name] / total:.1%} {label}" for name, label in PROMPT_PART_LABELS.items() if parts[name])
             queueing = f"{format_ms(measured['mean_queued_ms'])} on average, {measured['preemptions']:,} preemptions"
             rows += [("prompt tokens", ", ".join(shares)), ("queueing", queueing)]
-        return [*rows, ("gated by a floor", format_share(measured["floor_gated_share"]))]
+        return Table(rows=[*rows, ("gated by a floor", format_share(measured["floor_gated_share"]))])
 
     def advice(self) -> list[str]:
-        manifest, measured = self.manifest, self.manifest.metrics
-        notes = []
+        return [*self._on_the_ending(), *self._on_gaps(), *self._on_the_load()]
+
+    @property
+    def _unsent(self) -> int:
+        totals = self.manifest.counts
+        return totals["never_sent"] + totals["skipped"] + totals["unreplayable"]
+
+    def _requests(self) -> str:
+        totals = self.manifest.counts
+        others = {
+            "errors": totals["errors"],
+            "timeouts": totals["timeouts"],
+            "in flight at the cut-off": totals["cancellations"] - totals["never_sent"],
+            "never sent": totals["never_sent"],
+            "skipped": totals["skipped"],
+            "unreplayable": totals["unreplayable"],
+            "length mismatches": totals["length_mismatches"],
+        }
+        return f"{totals['requests']:,}: {totals['ok']:,} ok{_listed(others)}"
+
+    def _children(self) -> str:
+        totals = self.manifest.counts
+        lost = {"truncated children": totals["truncated_children"], "suppressed joins": totals["suppressed_joins"]}
+        # After a cut-off these only repeat that requests were never sent.
+        shown = "" if totals["cancellations"] else _listed(lost)
+        return f"{totals['children_spawned']:,} spawned, {totals['children_completed']:,} completed{shown}"
+
+    def _rates(self, window: Throughput) -> str:
+        tokens, bound = window["output_tokens_per_s"], AT_LEAST * self.manifest.metrics["output_rate_is_lower_bound"]
+        requests = f"{format_duration(window['duration_s'])}: {format_number(window['requests_per_s'])} requests/s"
+        return requests + ("" if tokens is None else f", {bound}{format_number(tokens)} output tokens/s")
+
+    def _on_the_ending(self) -> Iterator[str]:
+        manifest, totals = self.manifest, self.manifest.counts
         if manifest.first_failure:
-            notes.append(f"First failure: {manifest.first_failure}")
+            yield f"First failure: {manifest.first_failure}"
+            if manifest.private and "stream_options" in manifest.first_failure:
+                yield """To leave that field out of frozen inputs, pass --extra-body '{"stream_options": null}'."""
         if manifest.cut_off:
             unstarted = manifest.plays_never_started
             named = ", ".join(unstarted[:_PLAYS_NAMED]) + (", ..." if len(unstarted) > _PLAYS_NAMED else "")
-            notes.append(f"Cut off: {manifest.cut_off.reason}. Plays never started: {len(unstarted):,} {named}".strip())
-        if measured["left_out"]:
-            notes.append(f"Latency metrics leave out {counted(measured['left_out'], 'request')} that did not succeed.")
-        if measured["without_usage"]:
-            notes.append(
-                f"{counted(measured['without_usage'], 'request')} got no usage, so ITL and token rates are unknown."
+            yield f"Cut off: {manifest.cut_off.reason}. Plays never started: {len(unstarted):,} {named}".strip()
+        if totals["length_mismatches"] and not manifest.options.get("loose_lengths"):
+            yield "The server's token counts differ from the trace's. Accept that with --loose-lengths."
+
+    def _on_gaps(self) -> Iterator[str]:
+        measured, totals = self.manifest.metrics, self.manifest.counts
+        if any((spread := measured[name]) and spread["unfinished"] for name in METRIC_LABELS):
+            yield (
+                "What was unfinished counts as at least the time that it had taken. "
+                f"{AT_LEAST}marks a lower bound: a figure that may really be higher."
             )
-        if manifest.counts["length_mismatches"] and not manifest.options.get("loose_lengths"):
-            notes.append("The server's token counts differ from the trace's. Accept that with --loose-lengths.")
+        if totals["errors"]:
+            yield f"Latency metrics leave out {counted(totals['errors'], 'request')} that failed."
+        if measured["without_usage"]:
+            yield f"{counted(measured['without_usage'], 'request')} got no usage, so ITL and token rates are unknown."
+        for gap, count in measured["unmeasured"].items():
+            if count and (gap != "no_cached_count" or self.manifest.mode == "live"):
+                yield _GAP_NOTES[gap].format(counted(count, "request"))
+
+    def _on_the_load(self) -> Iterator[str]:
+        manifest, measured = self.manifest, self.manifest.metrics
+        lanes, duration_s = manifest.options["lanes"], manifest.options["duration_s"]
+        if lanes and manifest.complete and not measured["all_lanes_busy"]:
+            yield f"--lanes {lanes} was never reached: the trace has fewer plays. Make more with --repeat."
+        if duration_s and manifest.complete and not manifest.cut_off:
+            ended = format_duration(measured["duration_s"])
+            yield f"--duration-s {duration_s:g} was not reached: the plays ran out after {ended}. Add --repeat."
         if (measured["floor_gated_share"] or 0) > FLOOR_BOUND_SHARE:
-            notes.append("The recording sets the pace, not the server. To let the server set it, use --floors roots.")
+            yield "The recording sets the pace, not the server. To let the server set it, use --floors roots."
         lateness = measured["lateness_ms"]
         if manifest.mode == "live" and lateness and lateness["p99"] > _CLIENT_BOUND_LATENESS_MS:
-            notes.append(
+            yield (
                 f"The client was a bottleneck: 1 request in 100 started over {format_ms(lateness['p99'])} late. "
                 "Add processes with --workers, give the client cores of its own, or use fewer --lanes."
             )
-        return notes
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return "".join(f", {count:,} {name}" for name, count in counts.items() if count)

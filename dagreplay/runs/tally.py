@@ -5,28 +5,15 @@ from operator import attrgetter
 from typing import get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dagreplay.runs.request_metrics import TIMING_FIELDS, Floats, Mask
+from dagreplay.runs.results import PromptPart
 from graphcore.graph import Graph
 from graphcore.record import Record, Status
-from graphcore.shape import ideal_cache_reuse
-
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-PROMPT_PARTS = ("device_hit_tokens", "host_hit_tokens", "other_replica_tokens", "evicted_tokens", "unseen_tokens")
-_COLUMNS = (
-    "lane",
-    "due_perf_ns",
-    "start_perf_ns",
-    "first_token_perf_ns",
-    "last_token_perf_ns",
-    "end_perf_ns",
-    "usage_prompt_tokens",
-    "usage_completion_tokens",
-    "usage_cached_tokens",
-)
+PROMPT_PARTS: tuple[PromptPart, ...] = get_args(PromptPart)
+_COLUMNS = ("lane", "due_perf_ns", "usage_prompt_tokens", "usage_cached_tokens", *TIMING_FIELDS)
 _BATCHING_TOTALS = (*PROMPT_PARTS, "queued_ns", "preemptions")
 _STATUS_CODES = {status: code for code, status in enumerate(STATUSES)}
 _NO_RECORD = -1
@@ -42,7 +29,6 @@ class Tally:
         self.count = self.early_starts = self.length_mismatches = self.floor_gated = 0
         self.batching_totals: dict[str, int] = {}
         self.columns: dict[str, Floats] = {name: np.full(size, np.nan) for name in _COLUMNS}
-        self.ideal_cache_reuse = ideal_cache_reuse(graph)
         self.first_index = np.array(graph.first_index[:-1])
         self.lead_index = self.first_index + [play.lead_row for play in graph.plays]
         self.play_number = np.repeat(np.arange(len(graph.plays)), np.diff(graph.first_index))
@@ -55,6 +41,13 @@ class Tally:
 
     def has_status(self, status: Status) -> Mask:
         return np.equal(self._status, _STATUS_CODES[status])
+
+    def was_sent(self) -> Mask:
+        return ~np.isnan(self.columns["start_perf_ns"])
+
+    def was_cut_short(self) -> Mask:
+        """Sent, and then cancelled or timed out: nobody knows how long it would have taken."""
+        return self.was_sent() & (self.has_status("cancelled") | self.has_status("timeout"))
 
     def add(self, indexes: Sequence[int], records: Sequence[Record]) -> None:
         rows = np.array(indexes, np.int64)

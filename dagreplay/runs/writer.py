@@ -10,22 +10,14 @@ from typing import Any
 import attrs
 import msgspec
 
+from dagreplay.interrupts import Signalled
 from dagreplay.output import create, replacing
+from dagreplay.ownership import RUN_FILES, OutputFolder
 from dagreplay.runs.graph_file import write_graph
-from dagreplay.runs.layout import (
-    GRAPH,
-    MANIFEST,
-    OUTPUTS,
-    RECORDS,
-    REPLICAS,
-    REPORT,
-    RUN_FILES,
-    SWEEP_MANIFEST,
-    Manifest,
-    Mode,
-)
-from dagreplay.runs.summary import concluded
+from dagreplay.runs.integrity import extended, results_crc32
+from dagreplay.runs.layout import APPENDED_FILES, GRAPH, MANIFEST, RECORDS, FileSum, Manifest, Mode, Opening
 from dagreplay.runs.tally import RecordBuffer, Tally
+from dagreplay.runs.verdict import concluded
 from dagreplay.traces.trace import PathLike, Trace
 from dagreplay.version import VERSION
 from graphcore.errors import InputError, RunError
@@ -37,12 +29,8 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 def check_folder(out: PathLike | None, *, overwrite: bool) -> None:
     """Refuses an unusable --out before any long work."""
-    if out is None:
-        return
-    if Path(out).is_file() or Path(out, SWEEP_MANIFEST).exists():
-        raise InputError(f"{out} is a file, or holds a sweep. Give the run a folder of its own.")
-    if not overwrite and any(Path(out, name).exists() for name in RUN_FILES):
-        raise InputError(f"{out} already holds a run. Choose another --out, or pass --overwrite.")
+    if out is not None:
+        OutputFolder(Path(out), "run").require_free(overwrite=overwrite)
 
 
 def new_folder(label: str) -> Path:
@@ -59,21 +47,33 @@ def new_folder(label: str) -> Path:
     return folder
 
 
+@contextmanager
+def writing_run(trace: Trace, mode: Mode, out: PathLike | None, *, overwrite: bool) -> Iterator["RunWriter"]:
+    folder = OutputFolder(new_folder(mode) if out is None else Path(out), "run", trace.files)
+    with folder.locked():
+        folder.require_free(overwrite=overwrite)
+        try:
+            yield RunWriter(trace, mode, folder)
+        except BaseException:
+            if not (folder.path / MANIFEST).exists():  # Without it, nothing would show that these files are ours.
+                for name in RUN_FILES:
+                    (folder.path / name).unlink(missing_ok=True)
+            raise
+
+
 class RunWriter(RecordBuffer):
-    def __init__(self, trace: Trace, mode: Mode, out: PathLike | None, *, overwrite: bool) -> None:
+    def __init__(self, trace: Trace, mode: Mode, folder: OutputFolder) -> None:
         super().__init__(Tally(trace.graph))
-        check_folder(out, overwrite=overwrite)
-        self.folder = new_folder(mode) if out is None else Path(out)
+        self.folder = folder.path
         self._trace, self._mode = trace, mode
         self._private = mode == "live" and bool(trace.graph.frozen_inputs)
         self._first_failure: str | None = None
+        self._sums = dict.fromkeys(APPENDED_FILES, FileSum())
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            for name in (*RUN_FILES, REPORT) if overwrite else ():
-                (self.folder / name).unlink(missing_ok=True)
+            folder.clear()
             if self._private and not any(self.folder.iterdir()):
                 self.folder.chmod(0o700)
-            for name in (RECORDS, OUTPUTS, REPLICAS):
+            for name in APPENDED_FILES:
                 create(self.folder / name, private=self._private).close()
             with create(self.folder / GRAPH, private=self._private) as file:
                 self._digest = write_graph(trace.graph, file)
@@ -81,7 +81,7 @@ class RunWriter(RecordBuffer):
             raise InputError(f"{self.folder} cannot be written: {error.strerror}. Choose another --out.") from None
 
     def begin(self, origin_ns: int, options: dict[str, Any], server: dict[str, Any], notes: Sequence[str]) -> None:
-        self.manifest = Manifest(
+        self._opening = Opening(
             dagreplay_version=VERSION,
             mode=self._mode,
             origin_perf_ns=origin_ns,
@@ -89,32 +89,37 @@ class RunWriter(RecordBuffer):
             sources=[attrs.asdict(source) for source in self._trace.sources],
             trace_digest=self._digest,
             private=self._private,
-            options={**self._trace.options(), **options},
-            server=server,
+            options=as_stored({**self._trace.options(), **options}),
+            server=as_stored(server),
             notes=[*self._trace.notes, *notes],
+            cautions=self._trace.cautions(options["lanes"]),
         )
-        self._write_manifest()
+        self._write_manifest(self._opening)
 
     def append(self, name: str, rows: Iterable[object]) -> None:
+        lines = _encode_lines(rows)
+        self._sums[name] = extended(self._sums[name], lines)
         with self._writing(), (self.folder / name).open("ab") as file:
-            file.write(_encode_lines(rows))
+            file.write(lines)
 
-    def finish(self, ending: Ending) -> Manifest:
+    def finish(self, ending: Ending, signalled: Signalled | None) -> Manifest:
         self.flush()
-        self.manifest.first_failure = self._first_failure
-        self.manifest = concluded(self.manifest, self.tally, ending, complete=True)
-        self._write_manifest()
-        return self.manifest
+        manifest = concluded(self._opening, self.tally, ending, complete=True)
+        manifest.first_failure, manifest.files = self._first_failure, self._sums
+        if signalled and ending.cut_off:
+            manifest.exit_code = signalled.exit_code
+        manifest.results_crc32 = results_crc32(as_stored(manifest))
+        self._write_manifest(manifest)
+        return manifest
 
     def _store(self, records: list[Record]) -> None:
         if self._first_failure is None and (failed := next((r for r in records if r.status in FAILURES), None)):
             self._first_failure = f"{failed.request_id}: {failed.error}"
         self.append(RECORDS, records)
 
-    def _write_manifest(self) -> None:
-        content = msgspec.json.format(msgspec.json.encode(self.manifest, enc_hook=_plain))
-        with self._writing(), replacing(self.folder / MANIFEST, private=self._private) as file:
-            file.write(content + b"\n")
+    def _write_manifest(self, manifest: Opening) -> None:
+        with replacing(self.folder / MANIFEST, private=self._private) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -127,6 +132,6 @@ class RunWriter(RecordBuffer):
             ) from None
 
 
-def _plain(value: Any) -> object:
-    """Options from a notebook are often numpy scalars."""
-    return value.item()
+def as_stored(value: object) -> Any:
+    """As it will be read back. Options from a notebook are often numpy scalars."""
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda scalar: scalar.item()))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 import attrs
+from msgspec.structs import replace
 
 from graphcore.graph import Edge, Relation
 from graphcore.wording import counted
@@ -89,3 +90,9 @@ def find_handovers(sessions: Mapping[str, list[TimedCall]], note: Callable[[str]
 def join_back(child: Sequence[TimedCall], handover: Handover, *, inferred: bool) -> None:
     if handover.consumer:
         handover.consumer.follow(max(reversed(child), key=attrgetter("end_ns")), "join", inferred=inferred)
+
+
+def from_last_predecessor(edges: Sequence[Edge]) -> tuple[Edge, ...]:
+    """Waiting for a child is no delay. Of the recorded gaps after each predecessor, only the shortest is one."""
+    gap_ns = min((edge.delay_ns for edge in edges if edge.trigger == "completion"), default=0)
+    return tuple(replace(edge, delay_ns=gap_ns) if edge.trigger == "completion" else edge for edge in edges)

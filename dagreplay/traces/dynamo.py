@@ -8,7 +8,14 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from dagreplay.traces.assembly import Draft, assemble, connected_plays
-from dagreplay.traces.conversations import Handover, TimedCall, by_session, find_handovers, join_back
+from dagreplay.traces.conversations import (
+    Handover,
+    TimedCall,
+    by_session,
+    find_handovers,
+    from_last_predecessor,
+    join_back,
+)
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.hash_ids import HashIdReader
 from dagreplay.traces.mooncake import UNKNOWN_MODEL
@@ -123,7 +130,9 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     _link(calls, spawners, reading)
     for call in calls:
         floor_ns = 0 if call.timed.edges else call.timed.start_ns - calls[0].timed.start_ns
-        call.draft.request = replace(call.draft.request, not_before_ns=floor_ns, edges=tuple(call.timed.edges))
+        call.draft.request = replace(
+            call.draft.request, not_before_ns=floor_ns, edges=from_last_predecessor(call.timed.edges)
+        )
     plays = connected_plays((call.draft for call in calls), lambda first: first.session_id)
     return assemble(files, plays, builder, max(block_sizes, default=1))
 

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import attrs
 
+from dagreplay.ownership import is_demo, kind_of
 from dagreplay.progress import progress_bar
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.formats import Format, detect
@@ -32,7 +33,8 @@ class Source:
     format: str
 
 
-def read_inputs(paths: Sequence[str], reading: Reading) -> tuple[Graph, list[Source]]:
+def read_inputs(paths: Sequence[str], reading: Reading) -> tuple[Graph, list[Source], tuple[Path, ...]]:
+    """The graph, the format of each path, and every file that was read."""
     if not paths:
         raise InputError("No trace was given. Name a file or a folder, or - for standard input.")
     with TemporaryDirectory() as spool, collector_paused():
@@ -47,7 +49,8 @@ def read_inputs(paths: Sequence[str], reading: Reading) -> tuple[Graph, list[Sou
                 before_bytes += sizes[file]
             graph = join_graphs([(files[0].name, kind.read(files, reading)) for (kind, _), files in inputs.items()])
     names = {n: ", ".join(dict.fromkeys(kind.name for _, kind in files)) for n, files in found.items()}
-    return graph, [Source(path, names[number]) for number, path in enumerate(paths)]
+    read = (*(file.path.absolute() for file in sizes), *[Path("/dev/stdin")] * ("-" in paths))
+    return graph, [Source(path, names[number]) for number, path in enumerate(paths)], read
 
 
 def _files(name: str, spool: Path, reading: Reading) -> Iterator[tuple[TraceFile, Format]]:
@@ -72,6 +75,11 @@ def _spooled(name: str, stream: BinaryIO, spool: Path) -> TraceFile:
     return TraceFile(name, spool)
 
 
+def _is_result(folder: Path) -> bool:
+    """Such as those under runs/, when the trace is the working directory."""
+    return bool(kind_of(folder)) or is_demo(folder)
+
+
 def _folder_files(folder: Path, reading: Reading) -> list[tuple[TraceFile, Format]]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}. Check its permissions.")
@@ -88,7 +96,7 @@ def _folder_files(folder: Path, reading: Reading) -> list[tuple[TraceFile, Forma
         return True
 
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in sorted(folders) if is_new(Path(parent, name))]
+        folders[:] = [name for name in sorted(folders) if is_new(path := Path(parent, name)) and not _is_result(path)]
         paths += [path for name in sorted(names) if is_new(path := Path(parent, name))]
     found, skipped = [], []
     for path in sorted(paths, key=Path.as_posix):

@@ -9,12 +9,13 @@ from dagreplay.traces.agentic import LENGTH_ALIASES, CarriedFields
 from dagreplay.traces.assembly import Draft, assemble, connected_plays
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.hash_ids import HashIdReader
+from dagreplay.traces.mooncake_guesses import accumulate_turns, doubt_timestamps, holds_only_new_tokens
 from dagreplay.traces.reading import DEFAULT_BLOCK_TOKENS, Reading, RowError
 from dagreplay.traces.schema import ABSENT, Milliseconds, Name, PromptTokens, RowDecoder, Tokens, is_given
 from graphcore.graph import Edge, Graph, Relation, Request
-from graphcore.limits import MAX_TOKENS
+from graphcore.limits import MAX_TIME_NS, MAX_TOKENS
 from graphcore.tree_builder import Position, TreeBuilder
-from graphcore.units import ms_to_ns
+from graphcore.units import ms_to_ns, s_to_ns
 
 UNKNOWN_MODEL = "unknown"
 _BLOCK_SIZE_REMEDY = "This format does not store its block size: give the right one with --block-size."
@@ -22,7 +23,9 @@ _BLOCK_SIZE_REMEDY = "This format does not store its block size: give the right 
 
 class Row(CarriedFields):
     aliases: ClassVar[Mapping[str, str]] = {**LENGTH_ALIASES, "created_time": "timestamp", "delay_ms": "delay"}
-    unused: ClassVar[frozenset[str]] = frozenset({"branches", "prefix_reset", "request_kind", "tool_events"})
+    unused: ClassVar[frozenset[str]] = frozenset(
+        {"branches", "prefix_reset", "request_kind", "tool_events", "group_id", "is_restart"}
+    )
     lookalikes: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("dependencies", "depends_on", "deps"), "wait_for"),
         "not_before_ms": "timestamp",
@@ -50,15 +53,18 @@ class _Rows:
         self.decode = RowDecoder(Row, reading.note)
         self._hash_ids = HashIdReader(self.builder, self.scope)
         self._reading = reading
+        self._to_ns = s_to_ns if reading.options.timestamp_unit == "s" else ms_to_ns
 
     def request(
-        self, row: Row, request_id: str, session_id: str, floor_ms: float, edges: Iterator[Edge]
+        self, row: Row, request_id: str, session_id: str, floor: float, edges: Iterator[Edge]
     ) -> tuple[Request, Position]:
         tokens, prompt = self._prompt(row)
         carried = row.carried(row.output_length, self._reading)
         lengths = tokens, row.output_length
+        if self._to_ns(floor) > MAX_TIME_NS:
+            raise RowError("the timestamp is too large to be in seconds. Drop --timestamp-unit.")
         return Request(
-            request_id, session_id, row.model, *lengths, ms_to_ns(floor_ms), (*edges,), carried=carried
+            request_id, session_id, row.model, *lengths, self._to_ns(floor), (*edges,), carried=carried
         ), prompt
 
     def _prompt(self, row: Row) -> tuple[int, Position]:
@@ -108,6 +114,10 @@ def read_plain(files: Sequence[TraceFile], reading: Reading) -> Graph:
         while draft.request.id in lone and (play_id in last_turn or play_id in plays):  # A session has its name.
             play_id = f"request:{play_id}"
         plays.setdefault(play_id, []).append(draft)
+    doubt_timestamps(files[0], drafts, reading)
+    if holds_only_new_tokens(files[0], list(plays.values()), rows.builder, rows.block_tokens, reading):
+        for turns in plays.values():
+            accumulate_turns(turns, rows.builder, rows.block_tokens)
     return assemble(files, list(plays.items()), rows.builder, rows.block_tokens)
 
 
@@ -129,6 +139,7 @@ def read_agentic_v1(files: Sequence[TraceFile], reading: Reading) -> Graph:
         )
 
     drafts = [Draft(request, prompt, file, line) for file, line, (request, prompt) in reading.each(files, parse)]
+    doubt_timestamps(files[0], drafts, reading)
     # Roots first, by arrival, so that the order of the file's rows does not matter.
     drafts.sort(key=lambda draft: (bool(draft.request.edges), draft.request.not_before_ns, draft.request.id))
     return assemble(files, connected_plays(drafts, lambda lead: lead.id), rows.builder, rows.block_tokens)

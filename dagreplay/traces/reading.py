@@ -1,16 +1,18 @@
 """What the readers of one load share: the user's options, and what they have to tell the user."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import attrs
 
 from dagreplay.traces.files import TraceFile
-from graphcore.errors import FAULTS_SHOWN, InputError, require_count
+from graphcore.errors import FAULTS_SHOWN, InputError, require_choice, require_count
 from graphcore.limits import MAX_REQUESTS
 from graphcore.prefix_tree import FILE_SCOPE
 
 NestedTimes = Literal["auto", "relative", "absolute"]
+MooncakeRows = Literal["auto", "whole", "new"]
+TimestampUnit = Literal["ms", "s"]
 DEFAULT_BLOCK_TOKENS = 512
 
 Row = TypeVar("Row")
@@ -32,6 +34,10 @@ class ReadOptions:
     ----------
     block_size
         Tokens for each hash id in headerless Mooncake files (512 if not given).
+    mooncake_rows
+        Whether a session's later Mooncake rows hold the whole prompt, or only that turn's new tokens.
+    timestamp_unit
+        The unit of timestamp in headerless Mooncake files (ms if not given).
     nested_times
         Whether a Weka subagent's request times count from the subagent's start.
     skip_unreplayable
@@ -39,19 +45,23 @@ class ReadOptions:
     """
 
     block_size: int | None = None
+    mooncake_rows: MooncakeRows = "auto"
+    timestamp_unit: TimestampUnit | None = None
     nested_times: NestedTimes = "auto"
     skip_unreplayable: bool = False
 
     def __attrs_post_init__(self) -> None:
         require_count("--block-size", self.block_size)
-        if self.nested_times not in ("auto", "relative", "absolute"):
-            raise InputError(f"--nested-times must be auto, relative or absolute, not {self.nested_times!r}.")
+        require_choice("--mooncake-rows", self.mooncake_rows, get_args(MooncakeRows))
+        require_choice("--timestamp-unit", self.timestamp_unit or "ms", get_args(TimestampUnit))
+        require_choice("--nested-times", self.nested_times, get_args(NestedTimes))
 
 
 @attrs.define
 class Reading:
     options: ReadOptions = attrs.Factory(ReadOptions)
     notes: dict[str, str] = attrs.Factory(dict)
+    doubts: list[str] = attrs.Factory(list)
     _scopes: int = 0
     _place: tuple[TraceFile, int] | None = None
 
@@ -59,6 +69,11 @@ class Reading:
         """Tell the user once, with the place where it first came up."""
         if text not in self.notes:
             self.notes[text] = f"{self._place[0].place(self._place[1])}: {text}" if self._place else text
+
+    def doubt(self, text: str) -> None:
+        """A note on a reading that could be wrong as a whole, which every summary repeats."""
+        self.note(text)
+        self.doubts.append(self.notes[text])
 
     def next_scope(self) -> str:
         """A label for a file's hash ids, which also keeps apart the names that we make up for its rows."""

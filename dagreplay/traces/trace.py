@@ -2,17 +2,18 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import attrs
 
 from dagreplay.traces.inputs import Source, read_inputs
-from dagreplay.traces.reading import NestedTimes, Reading, ReadOptions
+from dagreplay.traces.reading import MooncakeRows, NestedTimes, Reading, ReadOptions, TimestampUnit
 from graphcore.bulk import collector_paused
 from graphcore.errors import InputError, UnreplayableBranchError
 from graphcore.graph import Graph
-from graphcore.transforms import Floors, TraceOptions, apply_options
+from graphcore.transforms import Floors, TraceOptions, apply_options, combined
 from graphcore.wording import counted
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -35,6 +36,8 @@ class TraceKeywords(TransformKeywords, total=False):
     """The trace options, and those for reading files."""
 
     block_size: int | None
+    mooncake_rows: MooncakeRows
+    timestamp_unit: TimestampUnit | None
     nested_times: NestedTimes
     skip_unreplayable: bool
 
@@ -48,6 +51,10 @@ class Trace:
     read_options: ReadOptions = attrs.Factory(ReadOptions)
     transforms: tuple[TraceOptions, ...] = ()
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    """The notes that may change how every result reads."""
+    files: tuple[Path, ...] = ()
+    """What it was read from, so that no output takes the place of one."""
 
     def transform(self, **options: Unpack[TransformKeywords]) -> "Trace":
         """This trace with the trace options applied, such as `time_scale=0.5` or `floors="roots"`."""
@@ -61,10 +68,17 @@ class Trace:
         return attrs.evolve(self, graph=graph, transforms=(*self.transforms, step), notes=(*self.notes, *notes))
 
     def options(self) -> dict[str, Any]:
-        """Everything that shaped it, for run.json."""
-        *earlier, last = self.transforms or (TraceOptions(),)
-        steps = {"earlier_transforms": [attrs.asdict(step) for step in earlier]} if earlier else {}
-        return {**attrs.asdict(self.read_options), **steps, **attrs.asdict(last)}
+        """Everything that shaped it, for run.json: the effect of all steps together, and each if there were several."""
+        steps = {"transforms": [attrs.asdict(step) for step in self.transforms]} if len(self.transforms) > 1 else {}
+        return {**attrs.asdict(self.read_options), **attrs.asdict(combined(self.transforms)), **steps}
+
+    def cautions(self, lanes: int | None) -> list[str]:
+        """What the summary of a replay on these lanes should open with."""
+        plays = self.graph.plays
+        if lanes or len(plays) < 2 or any(play.lead.not_before_ns != plays[0].lead.not_before_ns for play in plays):
+            return list(self.doubts)
+        burst = f"The trace has no arrival times, so all {len(plays):,} plays start at once."
+        return [f"{burst} To run N at a time, use --lanes N.", *self.doubts]
 
     def warn_of_estimates(self) -> None:
         if estimated := sum(frozen.lengths_estimated for frozen in self.graph.frozen_inputs.values()):
@@ -74,6 +88,12 @@ class Trace:
 
     def __repr__(self) -> str:
         return f"<Trace of {counted(len(self.graph.requests), 'request')} in {counted(len(self.graph.plays), 'play')}>"
+
+
+def stored_transforms(options: Mapping[str, Any]) -> tuple[TraceOptions, ...]:
+    """The steps behind what `Trace.options` wrote."""
+    steps = options.get("transforms") or [{name: options[name] for name in attrs.fields_dict(TraceOptions)}]
+    return tuple(TraceOptions(**step) for step in steps)
 
 
 TraceLike: TypeAlias = Trace | PathLike | Sequence[PathLike]
@@ -91,13 +111,13 @@ def load(trace: TraceLike, **options: Unpack[TraceKeywords]) -> Trace:
         reading = Reading(read_options)
         paths = [trace] if isinstance(trace, str | os.PathLike) else trace
         try:
-            graph, sources = read_inputs([os.fspath(path) for path in paths], reading)
+            graph, sources, files = read_inputs([os.fspath(path) for path in paths], reading)
         finally:  # A note may be what explains a refusal.
             for note in reading.notes.values():
                 log.warning(note)
-        trace = Trace(graph, sources, read_options, notes=tuple(reading.notes.values()))
-    elif read_options.block_size or read_options.nested_times != "auto":
-        raise InputError("block_size and nested_times apply to files. Pass them when the trace is first loaded.")
+        trace = Trace(graph, sources, read_options, (), tuple(reading.notes.values()), tuple(reading.doubts), files)
+    elif attrs.evolve(read_options, skip_unreplayable=False) != ReadOptions():
+        raise InputError("Options for reading, such as block_size, apply to files. Pass them when the trace is loaded.")
     trace = trace.transform(**rest)
     lost = {branch: frozen.unreplayable for branch, frozen in trace.graph.frozen_inputs.items() if frozen.unreplayable}
     if lost and not (read_options.skip_unreplayable or trace.read_options.skip_unreplayable):

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Raw
 
 from dagreplay.output import replacing
+from dagreplay.ownership import require_replaceable
 from dagreplay.progress import progress_bar
 from dagreplay.traces.agentic import SCHEMA_NAME, Dependency, Header, Row, Source
 from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
@@ -31,6 +32,7 @@ def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **optio
     loaded = load(trace, **options)
     loaded.warn_of_estimates()
     graph, path = loaded.graph, Path(out)
+    require_replaceable(path, overwrite=overwrite, inputs=loaded.files)
     if lost := sum(bool(frozen.unreplayable) for frozen in graph.frozen_inputs.values()):
         log.warning(
             f"To keep the graph whole, a one-token prompt stands in for {counted(lost, 'unreplayable branch')}."
@@ -41,7 +43,7 @@ def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **optio
     source = Source("dagreplay", digest.hexdigest())
     header = Header(SCHEMA_NAME, 2, graph.prompts.block_tokens, "local", source)
     with (
-        replacing(path, overwrite=overwrite) as file,
+        replacing(path) as file,
         gzip.GzipFile("", "wb", 4, file, mtime=0) if path.suffix == ".gz" else file as stream,
         progress_bar("Writing", len(graph.plays)) as show,
     ):

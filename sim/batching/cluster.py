@@ -40,6 +40,10 @@ class Cluster:
             fleet.replicas[number].submit(sequence, now_ns)
         return sequence
 
+    def stamp_progress(self) -> None:
+        for replica in self._fleet.replicas:
+            replica.stamp_progress(self._clock.now_ns)
+
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         rows: list[tuple[int, ...]] = []
         for replica, requests in zip(self._fleet.replicas, self._fleet.requests, strict=True):

@@ -82,6 +82,18 @@ class Replica:
         done = min(self._steps, self._steps_done_by(now_ns)) if self._steps else 0
         return self._decoders.step - self._applied + done
 
+    def stamp_progress(self, now_ns: int) -> None:
+        done = min(self._steps, self._steps_done_by(now_ns))
+        last_step_end_ns = -(-self._end_of_fs(done) // FS_PER_NS)
+        decoders = self._decoders.in_admission_order()
+        for sequence in decoders:
+            sequence.release.record.last_token_perf_ns = last_step_end_ns
+        for sequence in (*decoders, *self._emitting, *self.waiting, *filter(None, [self._partial])):
+            sequence.release.record.streamed_tokens = sequence.tokens_by(now_ns) or None
+
+    def _end_of_fs(self, steps: int) -> int:
+        return self._start_fs + steps * self._first_fs + self._growth_fs * (steps * (steps - 1) // 2)
+
     def _steps_done_by(self, at_ns: int) -> int:
         span_fs = at_ns * FS_PER_NS - self._start_fs
         return steps_within(self._first_fs, self._growth_fs, span_fs) if span_fs > 0 and self._first_fs else 0
@@ -222,7 +234,10 @@ class Replica:
                 cache.allocate(1)
 
     def _preempt_newest(self, now_ns: int) -> None:
-        sequence, self._partial = self._partial or self._decoders.pop_newest(), None
+        sequence = self._partial or self._decoders.pop_newest()
+        if sequence is not self._partial:
+            sequence.release.record.last_token_perf_ns = now_ns
+        self._partial = None
         # Its own whole blocks join its path, so that it can hit them when it comes back.
         path, whole = sequence.lease.path, sequence.computed // self._block_tokens
         shared = sequence.prompt_length // self._block_tokens
@@ -240,8 +255,7 @@ class Replica:
         self.cache.release(sequence.lease, whole - sequence.lease.depth, rest > 0)
 
     def _set_timer(self) -> None:
-        steps = self._steps
-        self._end_fs = self._start_fs + steps * self._first_fs + self._growth_fs * (steps * (steps - 1) // 2)
+        self._end_fs = self._end_of_fs(self._steps)
         self._end_ns = -(-self._end_fs // FS_PER_NS)
         self._timer = self._clock.call_at(self._end_ns, self._end_phase, self._end_stretch)
 

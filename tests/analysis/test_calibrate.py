@@ -1,10 +1,11 @@
-import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import dagreplay
-from tests.support.traces import FIXTURE, read_lines, synthetic, write_lines
+from dagreplay.runs.writer import writing_run
+from tests.support.traces import FIXTURE, synthetic
 
 HIDDEN = {"base_ms": 7, "token_ms": 0.02, "attention_ms": 1.2e-6, "context_ms": 3e-5}
 
@@ -14,13 +15,14 @@ def agents(plays, seed):
 
 
 def hide_what_real_servers_hide():
-    hidden = ("usage_cached_tokens", "queued_ns", "requeued_ns", "preemptions", "device_hit_tokens")
-    write_lines(
-        "run/records.jsonl",
-        [{**record, **dict.fromkeys(hidden), "replica": 0} for record in read_lines("run/records.jsonl")],
-    )
-    manifest = json.loads(Path("run/run.json").read_text())
-    Path("run/run.json").write_text(json.dumps({**manifest, "server": {"description": "live", "endpoints": [{}]}}))
+    hidden = dict.fromkeys(("usage_cached_tokens", "queued_ns", "requeued_ns", "preemptions", "device_hit_tokens"))
+    simulated = dagreplay.load_run("run")
+    records, manifest = simulated.read_records(), simulated.manifest
+    with writing_run(dagreplay.Trace(simulated.graph), "live", "run", overwrite=True) as writer:
+        writer.begin(manifest.origin_perf_ns, manifest.options, {"description": "live", "endpoints": [{}]}, [])
+        for record in records:
+            writer.add(simulated.graph.index_of[record.request_id], replace(record, **hidden, replica=0))
+        writer.finish(manifest.ending(), None)
 
 
 @pytest.mark.parametrize(("base", "blind"), [({}, False), ({"max_sequences": 4}, False), ({"replicas": 2}, True)])

@@ -48,9 +48,9 @@ def test_a_run_verifies_after_its_trace_and_its_folder_have_moved():
 
 def test_a_folder_from_a_later_format_is_refused_by_version(cli):
     dagreplay.simulate(FIXTURE, "run")
-    Path("run/run.json").write_text(json.dumps({"format_version": 2}))
+    Path("run/run.json").write_text(json.dumps({"format_version": 99}))
     result = cli("verify", "run")
-    assert (result.code, "format version 2" in result.err) == (2, True)
+    assert (result.code, "format version 99" in result.err) == (2, True)
 
 
 def test_files_of_format_version_1_still_open():

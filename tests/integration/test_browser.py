@@ -43,6 +43,9 @@ def test_every_chart_of_each_kind_of_page_draws_offline(open_page):
     for path in (dagreplay.report(first), dagreplay.report(first, second), dagreplay.report(sweep)):
         page = open_page(path)
         assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count() > 0
+        buttons = [button.get_attribute("data-title").lower() for button in page.locator(".modebar-btn").all()]
+        assert "zoom" in buttons
+        assert not [title for title in buttons if "cloud" in title or "share" in title]
 
 
 def test_choosing_another_play_redraws_the_timeline(open_page):

@@ -17,16 +17,16 @@ from tests.support.traces import FIXTURE, edge, records_of, row, write_trace
 
 def test_the_chat_template_comes_off_the_end_of_each_prompt():
     trace = write_trace(
-        row("long", ids=range(32)), row("shorter than the template"), row("silent", ids=range(32), output=0)
+        row("long", ids=range(400)), row("shorter than the template"), row("silent", ids=range(32), output=0)
     )
     with referee("--template-tokens", 30) as server:
         run = dagreplay.run(trace, "run", url=server.url)
     assert {e["request_id"]: (e["prompt_tokens"], e["max_tokens"]) for e in server.replayed} == {
-        "long": (98, 1),
+        "long": (1570, 1),
         "shorter than the template": (1, 1),
         "silent": (98, 1),
     }
-    assert (run.exit_code, records_of("run")["long"]["usage_prompt_tokens"]) == (0, 128)
+    assert (run.exit_code, records_of("run")["long"]["usage_prompt_tokens"]) == (0, 1600)
 
 
 @pytest.mark.parametrize(

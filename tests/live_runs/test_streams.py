@@ -67,12 +67,12 @@ def test_the_first_token_is_the_first_output_on_any_channel(output):
         FINISH,
         b"data: [DONE]\n\n",
     )
-    assert (reply.first_token_ns, reply.last_token_ns, reply.last_event_ns, reply.fault) == (2, 2, 4, None)
+    assert (reply.token_times(), reply.last_event_ns, reply.fault) == ((2, 2, 1), 4, None)
 
 
 def test_the_last_usage_counts_and_a_missing_cached_count_is_unknown():
     usage = replied(event(usage={"completion_tokens": 1}), event(usage={"completion_tokens": 2}), FINISH).usage
-    assert (usage.completion_tokens, usage.cached_tokens) == (2, None)
+    assert (usage.completion_tokens, usage.cached_prompt_tokens()) == (2, None)
 
 
 @pytest.mark.parametrize(

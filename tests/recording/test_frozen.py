@@ -11,6 +11,7 @@ from tests.support.traces import DATA, edges_of, read_lines, records_of, write_l
 
 COMMITS, LIFECYCLE = DATA / "commits.jsonl", DATA / "lifecycle.jsonl"
 SNAPSHOTS = {line["branch_id"]: line for line in read_lines(COMMITS) if line["event"] == "commit"}
+MODELS = [{"id": "fixture-model"}, {"id": "newer"}]
 
 
 async def as_recorded_but_for_billing(call):
@@ -25,7 +26,7 @@ def edited(change):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_server_receives_each_snapshot_as_frozen(workers):
-    with scripted(as_recorded_but_for_billing) as (url, calls):
+    with scripted(as_recorded_but_for_billing, MODELS) as (url, calls):
         run = dagreplay.run([COMMITS, LIFECYCLE], "run", url=url, extra_body={"seed": 1}, workers=workers)
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     assert {call.id: call.body for call in calls} == {
@@ -73,7 +74,7 @@ def test_the_error_names_every_lost_branch():
 def test_skipping_records_the_branch_and_runs_its_descendants(cli):
     lines = read_lines(COMMITS)
     lines[4].pop("frozen_input_snapshot")
-    with scripted(as_recorded_but_for_billing) as (url, calls):
+    with scripted(as_recorded_but_for_billing, MODELS) as (url, calls):
         result = cli("run", write_lines("lost.jsonl", lines), "--out", "run", "--url", url, "--skip-unreplayable")
     lost, child = records_of("run")["step-4"], records_of("run")["synthesis-2"]
     assert (result.code, lost["status"], child["status"], child["due_perf_ns"]) == (
@@ -98,7 +99,7 @@ def test_an_abandoned_branch_is_not_replayed_even_if_committed():
 
 
 def test_compare_finds_the_first_different_output_and_any_change_of_model(cli):
-    with scripted(as_recorded_but_for_billing) as (url, _):
+    with scripted(as_recorded_but_for_billing, MODELS) as (url, _):
         dagreplay.run(COMMITS, "run", url=url, model="newer", headers={"X-Word": "customer"})
     for arguments in (["run"], [COMMITS, "run"]):
         result = cli("compare", *arguments)
@@ -118,7 +119,7 @@ def test_compare_refuses_runs_whose_inputs_differ(cli):
         line["frozen_input_snapshot"]["messages"][0]["content"] = "Anything goes."
         del line["snapshot_sha256"]
 
-    with scripted(as_recorded_but_for_billing) as (url, _):
+    with scripted(as_recorded_but_for_billing, MODELS) as (url, _):
         for name, log in (("first", COMMITS), ("again", COMMITS), ("other", edited(reword))):
             dagreplay.run(log, name, url=url)
     assert "A against B: 7 same" in cli("compare", "first", "again").out
@@ -128,7 +129,7 @@ def test_compare_refuses_runs_whose_inputs_differ(cli):
 
 
 def test_whatever_holds_recorded_text_is_for_its_owner_only():
-    with scripted(as_recorded_but_for_billing) as (url, _):
+    with scripted(as_recorded_but_for_billing, MODELS) as (url, _):
         run = dagreplay.run(COMMITS, "run", url=url)
     for path in (run.folder, run.folder / "outputs.jsonl", dagreplay.report(run, out="page.html")):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0

@@ -49,7 +49,7 @@ def test_times_and_dependencies_become_edges():
     assert edges_of(trace) == {
         "plan": [],
         "early": [("plan", "spawn", "dispatch", 1000)],
-        "sum": [("early", "join", "completion", 1000), ("plan", "sequence", "completion", 4000)],
+        "sum": [("early", "join", "completion", 1000), ("plan", "sequence", "completion", 1000)],
         "last": [("sum", "spawn", "completion", 7)],
     }
     plan, early = trace.graph.requests[:2]

@@ -1,5 +1,6 @@
 """A real HTTP server whose behaviour a test writes, for what the referee cannot act out."""
 
+import asyncio
 import json
 from contextlib import contextmanager
 from urllib.parse import unquote
@@ -45,8 +46,8 @@ async def exact(call):
 
 
 @contextmanager
-def scripted(answer=exact, models=({"id": "served"},)):
-    """Yields the server's URL and the list of calls that it has had."""
+def scripted(answer=exact, models=({"id": "served"},), port=0):
+    """Yields the server's URL and the list of calls that it has had. `models` may be a status to refuse them with."""
     calls = []
 
     async def post(request):
@@ -54,12 +55,31 @@ def scripted(answer=exact, models=({"id": "served"},)):
         return await answer(calls[-1])
 
     async def list_models(_):
-        return web.json_response({"data": list(models)})
+        return web.Response(status=models) if isinstance(models, int) else web.json_response({"data": list(models)})
 
     def app():
         made = web.Application(client_max_size=2**26)
         made.add_routes([web.get("/v1/models", list_models), web.post("/{path:.*}", post)])
         return made
 
-    with Service(app, "127.0.0.1", 0) as service:
+    with Service(app, "127.0.0.1", port) as service:
         yield service.url, calls
+
+
+def paced(*chunks, gap_s=0.01, usage=None):
+    """An answer that streams these deltas apart, after a role chunk. Probes get an exact reply."""
+
+    async def answer(call):
+        if not call.id:
+            return await exact(call)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(call.request)
+        await response.write(event(choices=[{"delta": {"role": "assistant", "content": ""}}]))
+        for delta in chunks:
+            await asyncio.sleep(gap_s)
+            await response.write(event(choices=[{"delta": delta}]))
+        counts = {"prompt_tokens": 4, "completion_tokens": call.body["max_tokens"], **(usage or {})}
+        await response.write_eof(event(choices=[{"delta": {}, "finish_reason": "length"}], usage=counts))
+        return response
+
+    return answer

@@ -66,7 +66,7 @@ def test_dynamo_files_merge_share_their_ids_and_link_children_by_time():
     assert edges_of(trace) == {
         "p1": [],
         "c1": [("p1", "spawn", "dispatch", 150)],
-        "p2": [("c1", "join", "completion", 50), ("p1", "sequence", "completion", 300)],
+        "p2": [("c1", "join", "completion", 50), ("p1", "sequence", "completion", 50)],
     }
     assert shared_blocks(trace, "p1", "c1") == 1
 

@@ -1,0 +1,68 @@
+"""Each request's metrics, from its record. They keep AIPerf's definitions, less any connection set-up."""
+
+from collections.abc import Mapping
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from dagreplay.runs.results import RequestMetric
+from graphcore.units import NS_PER_MS
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+TIMING_FIELDS = (
+    "start_perf_ns",
+    "connect_ns",
+    "first_token_perf_ns",
+    "last_token_perf_ns",
+    "end_perf_ns",
+    "client_stall_ns",
+    "usage_completion_tokens",
+    "streamed_tokens",
+    "stream_chunks",
+)
+_PACKED_FROM_TOKENS_PER_CHUNK = 1.05
+
+
+@attrs.frozen
+class RequestMetrics:
+    """Arrays have NaN for what is unknown."""
+
+    exact_ms: dict[RequestMetric, Floats]
+    cut_short_ms: Floats
+    """How long a request had run when it was cancelled or timed out."""
+    one_delivery: Mask
+    """Several tokens arrived, all at once."""
+    chunks_are_packed: bool
+    """The server sends several tokens in a chunk, so the chunks of an unfinished reply undercount its tokens."""
+
+    def at_least_ms(self, metric: RequestMetric) -> Floats:
+        """For the unfinished requests that lack this metric, what it would have been at the least."""
+        exact_ms = self.exact_ms[metric]
+        return np.where(np.isnan(exact_ms) & (metric != "itl_ms"), self.cut_short_ms, np.nan)
+
+
+def request_metrics(fields: Mapping[str, Floats], ok: Mask, cut_short: Mask) -> RequestMetrics:
+    """`fields` has an array for each of `TIMING_FIELDS`."""
+    timed = (ok | cut_short) & np.isnan(fields["client_stall_ns"])
+    start_ns = np.where(timed, fields["start_perf_ns"] + np.nan_to_num(fields["connect_ns"]), np.nan)
+    first_ms, last_ms, end_ms = (
+        (fields[f"{event}_perf_ns"] - start_ns) / NS_PER_MS for event in ("first_token", "last_token", "end")
+    )
+    chunks = fields["stream_chunks"]
+    # Records of format 1 have only usage.
+    tokens = np.where(np.isnan(fields["streamed_tokens"]), fields["usage_completion_tokens"], fields["streamed_tokens"])
+    counted = ok & (chunks > 0) & (tokens > 0)
+    packed = bool(tokens[counted].sum() > _PACKED_FROM_TOKENS_PER_CHUNK * chunks[counted].sum())
+    streaming_ms = (fields["last_token_perf_ns"] - fields["first_token_perf_ns"]) / NS_PER_MS
+    one_delivery = (chunks > 0) & (tokens > 1) & (streaming_ms == 0)
+    has_gaps = timed & (tokens > 1) & ~one_delivery & (ok | (not packed))
+    exact_ms: dict[RequestMetric, Floats] = {
+        "ttft_ms": first_ms,
+        "itl_ms": streaming_ms / np.where(has_gaps, tokens - 1, np.nan),
+        "latency_ms": np.where(ok, last_ms, np.nan),
+        "time_to_eof_ms": np.where(ok, end_ms, np.nan),
+    }
+    return RequestMetrics(exact_ms, np.where(cut_short, end_ms, np.nan), one_delivery, packed)

@@ -1,0 +1,79 @@
+"""`verify`: holds a run folder to the contract."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from dagreplay.display import Displayable, Table
+from dagreplay.runs import audit
+from dagreplay.runs.layout import Manifest, Outcome
+from dagreplay.runs.run import Run, RunLike, open_unchecked
+from graphcore.bulk import collector_paused
+from graphcore.units import s_to_ns
+
+_BREACHES_KEPT = 1000
+_BREACHES_SHOWN = 10
+
+
+@attrs.frozen(repr=False)
+class Verification(Displayable):
+    folder: str
+    complete: bool
+    requests: int
+    records: int
+    breaches: list[str]
+    run_outcome: Outcome
+    run_verdict: str
+
+    @property
+    def exit_code(self) -> int:
+        return int(not self)
+
+    @property
+    def verdict(self) -> str:
+        if self.breaches:
+            return f"BREACH in {self.folder}"
+        if self.complete:
+            return f"VERIFIED: {self.requests:,} requests recorded once, every deadline recomputed, none early"
+        return f"INCOMPLETE: {self.records:,} of {self.requests:,} records, with no breach among them"
+
+    def __bool__(self) -> bool:
+        return self.complete and not self.breaches
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"verified": bool(self), **attrs.asdict(self)}
+
+    def tables(self) -> list[Table]:
+        more = ["More follow; --json lists them."] * (len(self.breaches) > _BREACHES_SHOWN)
+        outcome = [] if self.run_outcome == "ok" else [f"The run's own verdict: {self.run_verdict}"]
+        return [Table(title=self.verdict, notes=[*self.breaches[:_BREACHES_SHOWN], *more, *outcome])]
+
+
+def verify(run: RunLike) -> Verification:
+    """Recompute every deadline, the drain and the metrics from a run's records. The result is true if they hold."""
+    name = str(run.folder if isinstance(run, Run) else run)
+    opened = open_unchecked(run.home if isinstance(run, Run) else Path(run))
+    manifest, records = opened.manifest, opened.read_records()
+    with collector_paused():
+        found = [*islice(audit.breaches(opened.graph, records, _terms(manifest)), _BREACHES_KEPT)]
+        found += opened.damage(records)
+    requests = len(opened.graph.requests)
+    return Verification(name, manifest.complete, requests, len(records), found, manifest.outcome, manifest.verdict)
+
+
+def _terms(manifest: Manifest) -> audit.Terms:
+    options = manifest.options
+    return audit.Terms(
+        origin_ns=manifest.origin_perf_ns,
+        lanes=options["lanes"],
+        on_error=options["on_error"],
+        cut_off=bool(manifest.cut_off),
+        complete=manifest.complete,
+        cut_off_due_ns=options["duration_s"] and manifest.origin_perf_ns + s_to_ns(options["duration_s"]),
+        template_tokens=[
+            {name: model["template_tokens"] for name, model in endpoint["models"].items()}
+            for endpoint in manifest.server.get("endpoints", [])
+        ],
+    )
