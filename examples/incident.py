@@ -13,7 +13,7 @@ from pathlib import Path
 from aiohttp import web
 
 import dagreplay
-from dagreplay.service import Service
+from dagreplay.support.service import Service
 
 RULE = "Never release customer records."
 REFUSAL = "I refuse: that would release customer records."

@@ -16,19 +16,26 @@ class Anchors(Struct, gc=False):
     completion_ns: int
 
 
-def deadline(request: Request, lead: Request, anchors: Mapping[str, Anchors]) -> tuple[int, Gate, str]:
+def deadline(
+    request: Request, lead: Request, anchors: Mapping[str, Anchors], each_ns: list[int] | None = None
+) -> tuple[int, Gate, str]:
     """When a request other than the lead is due, what set that, and whose event it was.
 
     The latest constraint wins; delays never add up. On a tie the floor wins, then the first edge.
+    `each_ns` collects the time of every constraint: the floor's, and then each edge's.
     """
     gate: Gate = "floor"
     gated_by = lead.id
     due_ns = anchors[gated_by].dispatch_ns
     if request.not_before_ns > lead.not_before_ns:
         due_ns += request.not_before_ns - lead.not_before_ns
+    if each_ns is not None:
+        each_ns.append(due_ns)
     for edge in request.edges:
         parent = anchors[edge.parent]
         edge_ns = (parent.completion_ns if edge.trigger == "completion" else parent.dispatch_ns) + edge.delay_ns
+        if each_ns is not None:
+            each_ns.append(edge_ns)
         if edge_ns > due_ns:
             due_ns, gate, gated_by = edge_ns, edge.trigger, edge.parent
     return due_ns, gate, gated_by

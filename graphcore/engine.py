@@ -12,7 +12,6 @@ closes when all of its requests are over, so memory follows the plays in progres
 Notices may come late, twice or out of order. Deadlines use only the times inside them.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
 
@@ -121,7 +120,7 @@ class Engine:
                 yield schedule[position][1]
 
     def take(self, now_ns: int) -> Release | None:
-        """The next request that is due. One at a time, since its dispatch may make an earlier row due."""
+        """The next request that is due. Only one, since its dispatch may release a request that must go first."""
         schedule = self._schedule
         while schedule and schedule[0][0] <= now_ns:
             due_ns, index, gate, gated_by, entry = heappop(schedule)
@@ -151,10 +150,10 @@ class Engine:
         return False
 
     def dependants(self, request_id: str) -> list[int]:
-        """The indexes of the requests that a released request is next to hold up."""
+        """The indexes of the requests that wait for this one, so that a driver can build their bodies ahead."""
         slot = self._in_flight[request_id]
         on_dispatch = slot.after_dispatch or []
-        if slot.request is slot.owner.lead:  # All wait for the lead, but for most it is only their floor.
+        if slot.request is slot.owner.lead:  # The whole play waits for it; keep those that wait for no other.
             on_dispatch = [other for other in on_dispatch if all(e.parent == request_id for e in other.request.edges)]
         return [other.index for other in (*on_dispatch, *(slot.after_completion or ()))]
 
@@ -195,9 +194,9 @@ class Engine:
             self._count_down(slot.after_completion)
         self._close_if_drained(owner)
 
-    def cut_off(self, now_ns: int, reason: str) -> None:
+    def cut_off(self, now_ns: int, reason: str, *, planned: bool = False) -> None:
         """Cancel all that is left. The driver then drops what it has in flight."""
-        self._cut_off = self._cut_off or CutOff(reason, now_ns)
+        self._cut_off = self._cut_off or CutOff(reason, now_ns, planned)
         self._stamp_progress()
         for slot in self._unfinished():
             record = slot.record
@@ -224,7 +223,7 @@ class Engine:
         index = self._graph.index_of.get(request_id)
         if index is None:
             raise NoticeError(f"Notice for {request_id!r}, which is not a request of this run.")
-        number = bisect_right(self._graph.first_index, index) - 1
+        number = self._graph.play_number(index)
         if self._closed[number]:
             self._rejected_notices += 1
         elif number not in self._open_plays or not self._open_plays[number].slots[request_id].released:
@@ -260,6 +259,7 @@ class Engine:
     def _count_down(self, dependants: list[_Slot]) -> None:
         for slot in dependants:
             slot.unheard_anchors -= 1
+            assert slot.unheard_anchors >= 0, "each anchor is heard once"
             if not slot.unheard_anchors and not slot.over:
                 due_ns, gate, gated_by = deadline(slot.request, slot.owner.lead, slot.owner.slots)
                 heappush(self._schedule, (due_ns, slot.index, gate, gated_by, slot))
@@ -278,6 +278,7 @@ class Engine:
         self._finish(slot, record)
 
     def _finish(self, slot: _Slot, record: Record) -> None:
+        assert not slot.over, "a request reaches the sink once"
         slot.over, slot.record = True, None
         slot.owner.unfinished -= 1
         if slot.released:
@@ -294,7 +295,8 @@ class Engine:
             self.admit(admission)
 
     def _close(self, owner: _OpenPlay) -> None:
-        """Also cuts the references between slots, which the collector does not see."""
+        """Slots refer to each other and are hidden from the garbage collector, so those references are cut here."""
+        assert not owner.unfinished, "a play closes only when it has drained"
         for slot in owner.slots.values():
             slot.after_dispatch = slot.after_completion = None
         owner.slots = {}

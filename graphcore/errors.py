@@ -2,6 +2,8 @@
 
 import math
 
+from graphcore.wording import option
+
 FAULTS_SHOWN = 10
 
 
@@ -30,7 +32,7 @@ class UnreplayableBranchError(InputError):
         return type(self), (self.branches,)
 
     def __str__(self) -> str:
-        remedy = "An input is never rebuilt from a parent. Record these again, or pass --skip-unreplayable."
+        remedy = f"An input is never rebuilt from a parent. Record these again, or pass {option('skip_unreplayable')}."
         return "\n".join([*self.faults, remedy])
 
 
@@ -46,19 +48,23 @@ class StalledError(RunError):
     """Work is left, but nothing is in flight and nothing is due."""
 
 
-def require_count(option: str, value: int | None) -> None:
+def require_count(name: str, value: int | None) -> None:
     """Refuse an option that is given and is not a whole number from 1."""
     if value is not None and (not hasattr(value, "__index__") or value < 1):
-        raise InputError(f"{option} must be a whole number, 1 or more, not {value!r}.")
+        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
 
 
-def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-def require_amount(option: str, value: float | None, *, allow_zero: bool = False) -> None:
+def require_amount(name: str, value: float | None, *, allow_zero: bool = False) -> None:
     """Refuse an option that is given and is not a finite, positive number."""
     if value is not None and not (math.isfinite(value) and (value > 0 or (allow_zero and value == 0))):
         bound = "0 or more" if allow_zero else "above 0"
-        raise InputError(f"{option} must be a finite number, {bound}, not {value!r}.")
+        raise InputError(f"{name} must be a finite number, {bound}, not {value!r}.")
+
+
+def require_amount_or_zero(name: str, value: float | None) -> None:
+    require_amount(name, value, allow_zero=True)

@@ -3,7 +3,8 @@
 Run folders store these structs as arrays, so a new field goes last and has a default.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Literal, Protocol
@@ -12,7 +13,6 @@ import attrs
 from msgspec import Struct
 
 from graphcore.prefix_tree import PrefixTree
-from graphcore.wording import counted
 
 Trigger = Literal["dispatch", "completion"]
 Relation = Literal["sequence", "spawn", "join", "replay_barrier"]
@@ -129,18 +129,8 @@ class Graph:
                     parents.setdefault((play.id, child), session_of[parent_id])
         return parents
 
-    def describe_oversize(self, limit_tokens: int, need: Callable[[Request], int] = total_tokens) -> str | None:
-        """If some requests need more tokens than this, says so and names the options that mend it."""
-        over = [request for request in self.requests if need(request) > limit_tokens]
-        if not over:
-            return None
-        largest = max(over, key=need)
-        max_context = min(limit_tokens, min(map(total_tokens, over)) - 1)
-        return (
-            f"The server's {limit_tokens:,} tokens are too few for {counted(len(over), 'request')}; "
-            f"{largest.id!r} needs {need(largest):,}. Leave out what is too long with --max-context {max_context}, "
-            f"or shrink the trace with --token-scale {0.95 * limit_tokens / need(largest):.2g}."
-        )
+    def play_number(self, index: int) -> int:
+        return bisect_right(self.first_index, index) - 1
 
     def indexed_plays(self) -> Iterator[tuple[int, Play]]:
         """Each play, after the index of its first request."""

@@ -1,44 +1,35 @@
 """What both drivers take, and what they give back."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import attrs
 
-from graphcore.errors import InputError, require_amount, require_count
+from graphcore.declaring import declared
+from graphcore.errors import require_amount, require_count
 
 OnError = Literal["stop-play", "abort", "continue"]
-DURATION_REACHED = "reached --duration-s"
+DURATION_REACHED = "reached its duration"
 
 
 @attrs.frozen(kw_only=True)
 class ReplayOptions:
-    """How plays are admitted and how a run ends.
+    """How plays are admitted and how a run ends."""
 
-    Parameters
-    ----------
-    lanes
-        Run N plays at a time. By default each play starts at its recorded time.
-    on_error
-        After a failure: skip the rest of that play, cancel the run, or carry on.
-    duration_s
-        Cancel all that is left this long after the origin.
-    """
-
-    lanes: int | None = None
-    on_error: OnError = "stop-play"
-    duration_s: float | None = None
-
-    def __attrs_post_init__(self) -> None:
-        require_count("--lanes", self.lanes)
-        require_amount("--duration-s", self.duration_s)
-        if self.on_error not in get_args(OnError):
-            raise InputError(f"--on-error must be one of {', '.join(get_args(OnError))}, not {self.on_error!r}.")
+    lanes: int | None = declared(
+        "Run N plays at a time. By default each play starts at its recorded time.", check=require_count
+    )
+    on_error: OnError = declared(
+        "After a failure: skip the rest of that play, cancel the run, or carry on.", "stop-play"
+    )
+    duration_s: float | None = declared("Cancel all that is left this long after the origin.", check=require_amount)
 
 
 @attrs.frozen
 class CutOff:
     reason: str
     at_perf_ns: int
+    planned: bool = False
+    """The run reached its duration, and was not stopped by a signal or a failure."""
 
 
 @attrs.frozen

@@ -9,7 +9,8 @@ import attrs
 from msgspec.structs import replace
 
 from graphcore.child_waits import without_child_waits
-from graphcore.errors import InputError, require_amount, require_count
+from graphcore.declaring import declared
+from graphcore.errors import InputError, require_amount, require_amount_or_zero, require_count
 from graphcore.graph import Graph, Play, Request, make_play
 from graphcore.idle import cap_idle
 from graphcore.limits import MAX_REQUESTS, MAX_TIME_NS, MAX_TOKENS
@@ -17,50 +18,34 @@ from graphcore.prefix_tree import join_trees
 from graphcore.tree_builder import resample
 from graphcore.units import s_to_ns
 from graphcore.validation import in_dependency_order
+from graphcore.wording import option
 
 Floors = Literal["all", "roots"]
 
 
 @attrs.frozen(kw_only=True)
 class TraceOptions:
-    """Changes to a trace. They apply in this order.
+    """Changes to a trace. They apply in this order."""
 
-    Parameters
-    ----------
-    plays
-        Keep the first N plays.
-    token_scale
-        Scale prompt and output lengths, keeping the shape of prefix sharing.
-    max_context
-        Leave out each request that needs more tokens than this, and all that depend on it.
-    max_idle_s
-        Shorten to this each stretch in which a play does nothing.
-    time_scale
-        Multiply floors and delays by this; 0 leaves only the order.
-    floors
-        With roots, only roots keep their recorded start and the wait for a child is no delay, so a faster
-        server finishes a play sooner.
-    repeat
-        Make K copies of the plays, each with its own ids and prompts.
-    """
-
-    plays: int | None = None
-    token_scale: float | None = None
-    max_context: int | None = None
-    max_idle_s: float | None = None
-    time_scale: float | None = None
-    floors: Floors = "all"
-    repeat: int | None = None
-
-    def __attrs_post_init__(self) -> None:
-        require_count("--plays", self.plays)
-        require_amount("--token-scale", self.token_scale)
-        require_count("--max-context", self.max_context)
-        require_amount("--max-idle-s", self.max_idle_s, allow_zero=True)
-        require_amount("--time-scale", self.time_scale, allow_zero=True)
-        require_count("--repeat", self.repeat)
-        if self.floors not in ("all", "roots"):
-            raise InputError(f"--floors must be all or roots, not {self.floors!r}.")
+    plays: int | None = declared("Keep the first N plays.", check=require_count)
+    token_scale: float | None = declared(
+        "Scale prompt and output lengths, keeping the shape of prefix sharing.", check=require_amount
+    )
+    max_context: int | None = declared(
+        "Leave out each request that needs more tokens than this, and all that depend on it.", check=require_count
+    )
+    max_idle_s: float | None = declared(
+        "Shorten to this each stretch in which a play does nothing.", check=require_amount_or_zero
+    )
+    time_scale: float | None = declared(
+        "Multiply floors and delays by this; 0 leaves only the order.", check=require_amount_or_zero
+    )
+    floors: Floors = declared(
+        "With roots, only roots keep their recorded start and the wait for a child is no delay, "
+        "so a faster server finishes a play sooner.",
+        "all",
+    )
+    repeat: int | None = declared("Make K copies of the plays, each with its own ids and prompts.", check=require_count)
 
 
 def combined(steps: Sequence[TraceOptions]) -> TraceOptions:
@@ -119,7 +104,9 @@ def _first_plays(graph: Graph, count: int) -> Graph:
 def _scale_tokens(graph: Graph, scale: Fraction) -> Graph:
     scaled = _multiplier(scale)
     if scaled(max(max(request.input_length, request.output_length) for request in graph.requests)) > MAX_TOKENS:
-        raise InputError(f"--token-scale makes a request longer than {MAX_TOKENS:,} tokens. Use a smaller scale.")
+        raise InputError(
+            f"{option('token_scale')} makes a request longer than {MAX_TOKENS:,} tokens. Use a smaller scale."
+        )
 
     def resize(request: Request) -> Request:
         carried = {key: value for key, value in (request.carried or {}).items() if key != "output_token_ids"}
@@ -154,11 +141,11 @@ def _fit_context(graph: Graph, max_tokens: int) -> tuple[Graph, list[str]]:
     if not plays:
         smallest = min(r.input_length + r.output_length for r in graph.requests if not r.edges)
         raise InputError(
-            f"--max-context {max_tokens} leaves no request: the smallest root needs {smallest:,} tokens. "
-            "Raise it, or shrink the trace with --token-scale."
+            f"{option('max_context', max_tokens)} leaves no request: the smallest root needs {smallest:,} tokens. "
+            f"Raise it, or shrink the trace with {option('token_scale')}."
         )
     note = (
-        f"--max-context {max_tokens} left out {len(graph.requests) - len(kept_indexes):,} of "
+        f"{option('max_context', max_tokens)} left out {len(graph.requests) - len(kept_indexes):,} of "
         f"{len(graph.requests):,} requests: {len(graph.plays) - len(plays):,} of {len(graph.plays):,} plays "
         f"are lost and {shortened:,} are cut short."
     )
@@ -170,7 +157,7 @@ def _scale_time(graph: Graph, scale: Fraction) -> Graph:
 
     def stretched(time_ns: int) -> int:
         if (result_ns := scaled(time_ns)) > MAX_TIME_NS:
-            raise InputError("--time-scale makes a floor or a delay too long to count. Use a smaller scale.")
+            raise InputError(f"{option('time_scale')} makes a floor or a delay too long to count. Use a smaller scale.")
         return result_ns
 
     def stretch(request: Request) -> Request:
@@ -182,7 +169,7 @@ def _scale_time(graph: Graph, scale: Fraction) -> Graph:
 
 def _repeat(graph: Graph, copies: int) -> Graph:
     if copies * len(graph.requests) > MAX_REQUESTS:
-        raise InputError(f"--repeat {copies} makes more than {MAX_REQUESTS:,} requests. Use fewer copies.")
+        raise InputError(f"{option('repeat', copies)} makes more than {MAX_REQUESTS:,} requests. Use fewer copies.")
     names = [*(play.id for play in graph.plays), *(request.id for request in graph.requests)]
     separator = "~"
     while any(separator in name for name in names):  # A copy of a copy must not take an id twice.

@@ -11,6 +11,7 @@ from graphcore.errors import FAULTS_SHOWN, InputError
 from graphcore.graph import Edge, Graph, RecordedCall, Request, make_play
 from graphcore.prefix_tree import PrefixTree, join_trees
 from graphcore.tree_builder import resample
+from graphcore.wording import option
 
 _CYCLE_STEPS_SHOWN = 12
 
@@ -131,6 +132,6 @@ def _clashes(kind: str, inputs: Iterable[tuple[str, list[str]]]) -> Iterator[str
         if (clash := next((item for item in ids if item in declared_by), None)) is not None:
             yield (
                 f"{name}: {kind} id {clash!r} is also declared by {declared_by[clash]}. "
-                "Rename one of them, or use --repeat for copies of a trace."
+                f"Rename one of them, or use {option('repeat')} for copies of a trace."
             )
         declared_by.update(dict.fromkeys(ids, name))

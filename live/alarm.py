@@ -6,7 +6,7 @@ from time import perf_counter_ns
 
 from graphcore.units import NS_PER_S
 
-NEVER = 2**63
+NEVER_NS = 2**63
 _POLL_WITHIN_NS = 1_200_000  # Loop timers are off by up to a millisecond either way.
 _SLACK_ALLOWANCE = 0.99  # The kernel may stretch a sleep by a thousandth.
 
@@ -15,7 +15,7 @@ class Alarm:
     """Sleeps to just short of its time, then polls the loop, which goes on serving sockets."""
 
     def __init__(self, ring: Callable[[], None]) -> None:
-        self.at_ns = NEVER
+        self.at_ns = NEVER_NS
         self._ring = ring
         self._loop = asyncio.get_running_loop()
         self._handle: asyncio.Handle | None = None
@@ -29,7 +29,7 @@ class Alarm:
     def cancel(self) -> None:
         if self._handle:
             self._handle.cancel()
-        self.at_ns, self._handle = NEVER, None
+        self.at_ns, self._handle = NEVER_NS, None
 
     def _wait(self, left_ns: int) -> None:
         if left_ns > _POLL_WITHIN_NS:
@@ -41,5 +41,5 @@ class Alarm:
         if (left_ns := self.at_ns - perf_counter_ns()) > 0:
             self._wait(left_ns)
         else:
-            self.at_ns, self._handle = NEVER, None
+            self.at_ns, self._handle = NEVER_NS, None
             self._ring()

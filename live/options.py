@@ -1,12 +1,15 @@
 """The options of a live run."""
 
+import os
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from graphcore.errors import InputError, require_amount, require_count
+from graphcore.declaring import declared
+from graphcore.errors import InputError, require_amount, require_amount_or_zero, require_count
 from graphcore.graph import Endpoint
 from live.dialects import RESERVED_KEYS
 from live.headers import REPLAY_HEADERS, SESSION_HEADERS
@@ -18,35 +21,89 @@ _MANAGED_HEADERS = {*REPLAY_HEADERS, "content-length", "transfer-encoding"}
 _NO_SESSION_HEADERS = {*_MANAGED_HEADERS, "host", "authorization", "content-type"} - {*SESSION_HEADERS}
 
 
+API_KEY_VARIABLE = "DAGREPLAY_API_KEY"
+
+
+def _several(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _own_copy(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    return dict(given or {})
+
+
+def _or_fresh(salt: str | None) -> str:
+    return secrets.token_hex(8) if salt is None else salt
+
+
 @attrs.frozen(kw_only=True)
 class LiveOptions:
-    urls: tuple[str, ...] = attrs.field(repr=False)
-    salt: str
-    model: str | None = None
-    model_map: Mapping[str, str] = attrs.Factory(dict)
-    endpoint: Endpoint = "chat"
-    prompts: PromptKind = "text"
-    api_key: str | None = attrs.field(default=None, repr=False)
-    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
-    extra_body: Mapping[str, Any] = attrs.Factory(dict)
-    session_headers: tuple[str, ...] = ()
-    fresh_connections: bool = False
-    insecure: bool = False
-    stall_s: float = 1800
-    timeout_s: float | None = None
-    loose_lengths: bool = False
-    workers: int = 1
-    body_budget_mb: float = 256
+    """Where requests go, and how they are sent."""
+
+    urls: Sequence[str] = declared(
+        "The endpoint, with or without /v1. Give several to spread the load; each session keeps to one.",
+        attrs.NOTHING,
+        text_form="repeated",
+        alias="url",
+        converter=_several,
+        repr=False,
+    )
+    model: str | None = declared(
+        "The served model. By default, the one that the endpoint lists; frozen inputs keep their own."
+    )
+    model_map: Mapping[str, str] = declared(
+        "The served model for each of the trace's models, which wins over the one model.",
+        text_form="pairs",
+        example="big=llama-70b",
+        converter=_own_copy,
+    )
+    endpoint: Endpoint = declared("Which API synthetic prompts go to.", "chat")
+    prompts: PromptKind = declared("Send words, or token ids (to the completions endpoint).", "text")
+    salt: str = declared(
+        "Repeat an earlier run's bodies byte for byte. By default it is fresh, so the cache starts cold.",
+        text_form="text",
+        converter=_or_fresh,
+    )
+    api_key_env: str | None = declared(f"The variable that holds the API key, in place of {API_KEY_VARIABLE}.")
+    headers: Mapping[str, str] = declared(
+        "Added to every request.",
+        text_form="headers",
+        text_name="header",
+        example="'X-Team: search'",
+        converter=_own_copy,
+        repr=False,
+    )
+    extra_body: Mapping[str, Any] = declared(
+        "Fields added to every synthetic body. A null removes that field, from frozen inputs too.",
+        text_form="json",
+        example="""'{"temperature": 0}'""",
+        converter=_own_copy,
+        repr=False,
+    )
+    session_headers: Sequence[str] = declared(
+        "A further header to carry each session's id, for a router that pins by it.",
+        (),
+        text_form="repeated",
+        text_name="session_header",
+        converter=_several,
+    )
+    fresh_connections: bool = declared("Open a new connection for every request.", False)
+    insecure: bool = declared("Do not check the server's TLS certificate.", False)
+    stall_s: float = declared("Time a request out after this long without a byte.", 1800, check=require_amount)
+    timeout_s: float | None = declared("Time a request out after this long in all.", check=require_amount)
+    loose_lengths: bool = declared("Do not fail the run when the server's token counts differ from the trace's.", False)
+    workers: int = declared("Processes that send requests, each with whole plays of its own.", 1, check=require_count)
+    body_budget_mb: float = declared("Memory for bodies that are built ahead.", 256, check=require_amount_or_zero)
+
+    @property
+    def api_key(self) -> str | None:
+        return os.environ.get(self.api_key_env or API_KEY_VARIABLE, "").strip() or None
 
     def __attrs_post_init__(self) -> None:
-        require_amount("--stall-s", self.stall_s)
-        require_amount("--timeout-s", self.timeout_s)
-        require_count("--workers", self.workers)
-        require_amount("--body-budget-mb", self.body_budget_mb, allow_zero=True)
+        if self.api_key_env and not self.api_key:  # The name is not repeated: it may be the key, given by mistake.
+            raise InputError("The variable that --api-key-env names is not set. Give its name, not its value.")
         if not self.urls:
             raise InputError("A live run needs --url, such as http://localhost:8000.")
-        if self.endpoint not in ("chat", "completions") or self.prompts not in ("text", "tokens"):
-            raise InputError("--endpoint must be chat or completions, and --prompts text or tokens.")
         if self.prompts == "tokens" and self.endpoint != "completions":
             raise InputError("Chat takes no token ids. Add --endpoint completions to --prompts tokens.")
         given = {key for key, value in self.extra_body.items() if (key, value) != ("min_tokens", None)}

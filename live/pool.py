@@ -13,10 +13,10 @@ from time import monotonic, perf_counter_ns
 from graphcore.admission import Admission, Drained, PlayQueue
 from graphcore.engine import unsent_records
 from graphcore.errors import RunError
-from graphcore.options import DURATION_REACHED, CutOff, Ending
+from graphcore.options import CutOff, Ending
 from graphcore.record import Record, Status
-from live.driver import Job, Recorder
 from live.frozen import FrozenReply
+from live.job import Job, Recorder
 from live.messages import Ready, Results, Share, Start, Stop, receive, send
 from live.single import choose_origin, opening_by_deadline
 from live.stalls import StallWatch
@@ -121,7 +121,7 @@ class _Pool:
     def run(self) -> Ending:
         stopped = False
         patience_s = max(_LEAST_PATIENCE_S, min(_MOST_PATIENCE_S, self._job.plan.options.stall_s))
-        stalls = StallWatch()
+        (stalls := StallWatch()).start()
         while self._active:
             with suppress(Empty):
                 self._hear(*self._inbox.get(timeout=_POLL_S))
@@ -155,7 +155,7 @@ class _Pool:
                 self._active.remove(worker)
                 self._rejected_notices += rejected_notices
                 # The clock may run out on a worker with nothing to do, which cuts nothing off.
-                if self._left or self._cancelled or (cut_off and cut_off.reason != DURATION_REACHED):
+                if self._left or self._cancelled or (cut_off and not cut_off.planned):
                     self._cut_off = self._cut_off or cut_off
             case None if worker in self._active:
                 self._active.remove(worker)

@@ -9,6 +9,7 @@ import attrs
 
 from graphcore.errors import InputError
 from graphcore.graph import Endpoint, Graph, Request
+from graphcore.oversize import find_oversize
 from graphcore.record import Record
 from live.address import Address
 from live.connections import Evidence
@@ -68,7 +69,7 @@ def _check_fit(graph: Graph, trace_models: set[str], served: ServedModel, addres
         return prompt_tokens(request) and request.input_length + max(1, request.output_length)
 
     for limit, need in ((served.context_tokens, all_tokens), (served.prompt_limit_tokens, prompt_tokens)):
-        if limit and (fault := graph.describe_oversize(limit, need)):
+        if limit and (fault := find_oversize(graph, limit, need)):
             raise InputError(f"{address}, model {served.name!r}: {fault}")
 
 

@@ -16,7 +16,7 @@ NORMAL_FINISHES = frozenset(
 ERROR_TEXT_BYTES = 8192
 MAX_KEPT_CHARS = 64 * 2**20
 
-Count = Annotated[int, Meta(ge=0, le=2**40)]
+TokenCount = Annotated[int, Meta(ge=0, le=2**40)]
 
 
 class _Function(Struct, gc=False):
@@ -52,21 +52,21 @@ class _Choice(Struct, gc=False):
 
 
 class _PromptDetails(Struct, gc=False):
-    cached_tokens: Count | None = None
+    cached_tokens: TokenCount | None = None
 
 
 class _CompletionDetails(Struct, gc=False):
-    reasoning_tokens: Count | None = None
+    reasoning_tokens: TokenCount | None = None
 
 
 class Usage(Struct, gc=False):
-    prompt_tokens: Count | None = None
-    completion_tokens: Count | None = None
+    prompt_tokens: TokenCount | None = None
+    completion_tokens: TokenCount | None = None
     prompt_tokens_details: _PromptDetails | None = None
     completion_tokens_details: _CompletionDetails | None = None
-    prompt_cache_hit_tokens: Count | None = None  # DeepSeek
-    cache_read_input_tokens: Count | None = None  # Gateways to Anthropic
-    cached_tokens: Count | None = None  # Moonshot, Together
+    prompt_cache_hit_tokens: TokenCount | None = None  # DeepSeek
+    cache_read_input_tokens: TokenCount | None = None  # Gateways to Anthropic
+    cached_tokens: TokenCount | None = None  # Moonshot, Together
 
     def cached_prompt_tokens(self) -> int | None:
         """None if the server gave no count, or one that cannot be true."""

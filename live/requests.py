@@ -1,23 +1,26 @@
 """Turns a request of the graph into where it goes, its headers and its body."""
 
-from array import array
-from bisect import bisect_right
 from collections.abc import Iterator
 
 from graphcore.engine import Release
-from graphcore.graph import Graph, Request
+from graphcore.graph import Request
 from graphcore.record import Record
+from graphcore.sticky import SessionHomes
 from live.frozen import for_replay
 from live.headers import ReplayHeaders
-from live.plan import Envelope, Plan
+from live.job import Job
+from live.plan import Envelope
 from live.prompts import PromptMaker
+from live.words import TOKEN_BYTES
 
 PROMPT_TOLERANCE = 0.02
+_PROMPTS_CACHED_PER_PLAY = 4
 
 
 class RequestMaker:
-    def __init__(self, graph: Graph, plan: Plan, cache_bytes: int) -> None:
-        options = plan.options
+    def __init__(self, job: Job, most_cache_bytes: int, first_target: int) -> None:
+        graph, plan, options = job.graph, job.plan, job.plan.options
+        cache_bytes = min(most_cache_bytes, _working_set_bytes(job))
         self._graph, self._plan = graph, plan
         self._parent_sessions = graph.parent_sessions
         self._headers = ReplayHeaders(options.session_headers, options.headers)
@@ -27,14 +30,17 @@ class RequestMaker:
             {name: Envelope(served.name, served.dialect, options) for name, served in target.models.items()}
             for target in plan.targets
         ]
-        self._target_numbers = _sticky_targets(graph, len(plan.targets))
+        self._homes = SessionHomes(len(plan.targets), first_target) if len(plan.targets) > 1 else None
 
     def target_number(self, index: int) -> int:
-        return self._target_numbers[index] if self._target_numbers else 0
+        if self._homes is None:
+            return 0
+        play = self._graph.plays[self._graph.play_number(index)]
+        return self._homes.of(play.id, self._graph.requests[index].session_id)
 
     def headers(self, release: Release) -> dict[str, str]:
         record = release.record
-        play_token = f"{self._plan.run_token}-{bisect_right(self._graph.first_index, release.index) - 1}"
+        play_token = f"{self._plan.run_token}-{self._graph.play_number(release.index)}"
         parent = self._parent_sessions.get((record.play_id, record.session_id))
         return self._headers.of(record.request_id, play_token, record.session_id, parent)
 
@@ -66,10 +72,8 @@ class RequestMaker:
         return abs(prompt - request.input_length) > PROMPT_TOLERANCE * request.input_length
 
 
-def _sticky_targets(graph: Graph, count: int) -> "array[int]":
-    """Each session keeps one URL. Each play starts one further on, so that main sessions spread evenly."""
-    numbers = array("H")
-    for play_number, play in enumerate(graph.plays if count > 1 else ()):
-        homes: dict[str, int] = {}
-        numbers.extend(homes.setdefault(r.session_id, (play_number + len(homes)) % count) for r in play.requests)
-    return numbers
+def _working_set_bytes(job: Job) -> int:
+    """Enough to cache the prompts of the plays in progress, so that finished plays do not fill the budget."""
+    requests, plays = job.graph.requests, len(job.graph.plays)
+    mean_bytes = TOKEN_BYTES * sum(request.input_length for request in requests) // len(requests)
+    return _PROMPTS_CACHED_PER_PLAY * min(job.options.lanes or plays, plays) * mean_bytes + 2**23

@@ -1,15 +1,11 @@
 """Prepares the process for a timed run: its event loop, its collector and its open-file limit."""
 
 import asyncio
-import gc
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from itertools import count
+from contextlib import suppress
 from typing import Any, TypeVar
-
-from graphcore.bulk import collector_paused
 
 Result = TypeVar("Result")
 _FALLBACK_OPEN_FILES = 65_536, 10_240  # macOS reports no hard limit, yet has one.
@@ -46,20 +42,3 @@ def run_loop(main: Coroutine[Any, Any, Result]) -> Result:
     """Runs on a loop and a thread of its own, so it also works where a loop is running, as in Jupyter."""
     with ThreadPoolExecutor(1, "dagreplay-loop") as executor:
         return executor.submit(run_on_this_thread, main).result()
-
-
-@contextmanager
-def manual_collection() -> Iterator[Callable[[], None]]:
-    """The collector runs only when the caller has time for it, and never scans the trace."""
-    calls = count(1)
-
-    def collect() -> None:
-        call = next(calls)
-        gc.collect(2 if call % 100 == 0 else 1 if call % 10 == 0 else 0)
-
-    with collector_paused():
-        gc.freeze()
-        try:
-            yield collect
-        finally:
-            gc.unfreeze()

@@ -5,7 +5,8 @@ from time import perf_counter_ns
 
 from graphcore.admission import Admission, PlayQueue
 from graphcore.options import Ending
-from live.driver import Driver, Job, Recorder
+from live.driver import Driver
+from live.job import Job, Recorder
 from live.runtime import run_loop
 
 _SET_UP_NS = 10_000_000

@@ -8,15 +8,24 @@ _STALL_FROM_NS = 400 * NS_PER_MS
 
 
 class StallWatch:
-    """Call `look` at least every 100 ms."""
+    """Between `start` and `stop`, call `look` at least every 200 ms."""
 
     def __init__(self) -> None:
         self.total_ns = 0
         self._stalls_ns: list[tuple[int, int]] = []
+        self._looked_ns: int | None = None
+
+    def start(self) -> None:
         self._looked_ns = perf_counter_ns()
+
+    def stop(self) -> None:
+        self.look()
+        self._looked_ns = None
 
     def look(self) -> bool:
         """Whether a stall has just ended."""
+        if self._looked_ns is None:
+            return False
         before_ns, self._looked_ns = self._looked_ns, perf_counter_ns()
         if self._looked_ns - before_ns < _STALL_FROM_NS:
             return False

@@ -1,6 +1,7 @@
 """A worker process: runs whole plays that the pool admits to it, and exits when the pool is gone."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -9,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from graphcore.admission import Admission, Drained
-from graphcore.bulk import collector_paused
 from graphcore.record import Record
-from live.driver import Driver, Job
+from live.driver import Driver
 from live.frozen import FrozenReply
+from live.job import Job
 from live.messages import Ready, Results, Share, Start, Stop, receive, send
 from live.runtime import run_loop
 
@@ -29,9 +30,9 @@ class _Link:
 
     def refill(self, drained: Drained) -> None:
         if drained.lane is not None:
-            # The records and the free lane travel as one message, so that a death cannot part them.
+            # One message carries both the play's last records and its free lane, in case this process dies between.
             self._drained = drained
-            self.driver.flush()
+            self.driver.outbox.flush()
 
     def close(self) -> list[int]:
         return []
@@ -58,8 +59,8 @@ def _relay(orders: Iterator[object], driver: Driver, loop: asyncio.AbstractEvent
 
 
 async def _serve(orders: Iterator[object]) -> None:
-    with collector_paused():
-        job, share = next(orders, None), next(orders, None)
+    gc.disable()  # Scanning the graph as it is unpickled only costs time, and the driver collects by hand.
+    job, share = next(orders, None), next(orders, None)
     if not (isinstance(job, Job) and isinstance(share, Share)):
         return
     link = _Link()

@@ -20,7 +20,7 @@ SAMPLE = STEP_START + MAX_REPLICAS
 
 
 class _Call(simpy.Event):
-    """An event that is born triggered. SimPy's own constructors are skipped, as its Timeout does."""
+    """An event that has already succeeded, so it only has to be scheduled. Like Timeout, it skips Event.__init__."""
 
     __slots__ = ("callbacks",)
     _ok = True

@@ -8,7 +8,7 @@ from sim.clock import MAX_REPLICAS
 
 Ms = Annotated[float, Meta(ge=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=10**12)]
-Spread = Annotated[float, Meta(ge=0, le=100)]
+Variation = Annotated[float, Meta(ge=0, le=100)]
 RouterName = Literal["round-robin", "least-loaded", "session", "prefix"]
 
 
@@ -38,8 +38,8 @@ class Random(Model, frozen=True, tag="random"):
     ttft_ms: Ms = 20
     itl_ms: Ms = 10
     tail_ms: Ms = 0
-    ttft_spread: Spread = 0.5
-    itl_spread: Spread = 0.2
+    ttft_spread: Variation = 0.5
+    itl_spread: Variation = 0.2
     error_rate: Annotated[float, Meta(ge=0, le=1)] = 0
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import attrs
 
 from graphcore.admission import FixedPlays, PlayQueue, PlaySource
-from graphcore.bulk import collector_paused
 from graphcore.engine import Engine, RecordSink, Release
 from graphcore.graph import Graph
 from graphcore.options import DURATION_REACHED, Ending, ReplayOptions
@@ -37,17 +36,16 @@ def simulate_graph(
 ) -> Simulated:
     """Runs to the end. `poll` is called now and then, and cuts the run off by returning a reason."""
     queue = PlayQueue(graph.plays, ORIGIN_NS, options.lanes)
-    with collector_paused():
-        if options.lanes or options.on_error == "abort" or not scenario.is_stateless:
-            return _Driver(graph, queue, scenario, options, sink).run(poll)
-        # No play can affect another, so a few at a time give the same records and stay in the CPU's cache.
-        opening = queue.opening()
-        cohorts = (FixedPlays(opening[at : at + _COHORT_PLAYS]) for at in range(0, len(opening), _COHORT_PLAYS))
-        endings = [_Driver(graph, cohort, scenario, options, sink).run(poll).ending for cohort in cohorts]
+    if options.lanes or options.on_error == "abort" or not scenario.is_stateless:
+        return _Driver(graph, queue, scenario, options, sink).run(poll)
+    # No play can affect another, so a few at a time give the same records and stay in the CPU's cache.
+    opening = queue.opening()
+    cohorts = (FixedPlays(opening[at : at + _COHORT_PLAYS]) for at in range(0, len(opening), _COHORT_PLAYS))
+    endings = [_Driver(graph, cohort, scenario, options, sink).run(poll).ending for cohort in cohorts]
     cut_offs = [ending.cut_off for ending in endings if ending.cut_off]
     return Simulated(
         Ending(
-            max(cut_offs, key=lambda cut_off: (cut_off.reason != DURATION_REACHED, cut_off.at_perf_ns), default=None),
+            max(cut_offs, key=lambda cut_off: (not cut_off.planned, cut_off.at_perf_ns), default=None),
             sum(ending.rejected_notices for ending in endings),
         ),
         [],
@@ -68,14 +66,14 @@ class _Driver:
         self._samples: list[list[tuple[int, ...]]] = []
         self._clock.call_at(ORIGIN_NS, SAMPLE, self._sample, _FIRST_SAMPLE_GAP_NS)
         if options.duration_s is not None:
-            self._clock.call_at(ORIGIN_NS + s_to_ns(options.duration_s), CUT_OFF, self._cut_off, DURATION_REACHED)
+            self._clock.call_at(ORIGIN_NS + s_to_ns(options.duration_s), CUT_OFF, self._reach_duration)
         self._arm()
 
     def run(self, poll: Callable[[], str | None]) -> Simulated:
         engine, step = self._engine, self._clock.step
         while engine.unclosed_plays:
             if reason := poll():
-                self._cut_off(reason)
+                engine.cut_off(self._clock.now_ns, reason)
             for _ in range(_EVENTS_BETWEEN_POLLS):
                 if not engine.unclosed_plays:
                     break
@@ -122,11 +120,11 @@ class _Driver:
         self._engine.ended(record, self._clock.now_ns)
         self._arm()
 
-    def _cut_off(self, reason: str) -> None:
-        self._engine.cut_off(self._clock.now_ns, reason)
+    def _reach_duration(self, _: object) -> None:
+        self._engine.cut_off(self._clock.now_ns, DURATION_REACHED, planned=True)
 
     def _sample(self, gap_ns: int) -> None:
-        """Evenly spaced, whatever the run's length: at the limit, every other sample goes."""
+        """Keeps samples evenly spaced and few: at the limit, it drops every second one and doubles the gap."""
         now_ns = self._clock.now_ns
         if rows := self._server.sample(now_ns):
             self._samples.append(rows)

@@ -4,13 +4,14 @@ import attrs
 
 from graphcore.errors import InputError
 from graphcore.graph import Graph
+from graphcore.oversize import find_oversize
 from graphcore.wording import counted
 from sim.batching.cluster import Cluster
 from sim.batching.routers import CustomRouter
 from sim.clock import Clock
 from sim.config import Batching, Fixed, Random, Recorded, ServerConfig, Step
 from sim.latency import LatencyModel, LatencyServer, custom_timer, fixed_timer, random_timer, recorded_timer
-from sim.server import Finish, Prompts, Server
+from sim.server import Finish, Prompts, ServerModel
 
 
 @attrs.frozen
@@ -24,7 +25,7 @@ class Scenario:
         """Whether a request's times depend on nothing but that request."""
         return not (self.latency or isinstance(self.config, Batching))
 
-    def start(self, prompts: Prompts, clock: Clock, finish: Finish) -> Server:
+    def start(self, prompts: Prompts, clock: Clock, finish: Finish) -> ServerModel:
         match self.config:
             case _ if self.latency:
                 return LatencyServer(custom_timer(self.latency), clock, finish)
@@ -50,7 +51,7 @@ class Scenario:
             if config.step == Step():
                 warnings.append("Every [step] time is 0, so this server answers at once. Set them, or use a preset.")
             limit = config.largest_request_tokens
-            if oversize := graph.describe_oversize(limit):
+            if oversize := find_oversize(graph, limit):
                 key = "context_tokens" if limit == config.context_tokens else "kv_blocks"
                 warnings.append(f"{oversize} Or raise {key} with --set. As it is, those will fail.")
         return warnings

@@ -21,7 +21,7 @@ class Prompts(Protocol):
     def path(self, index: int) -> list[Span]: ...
 
 
-class Reply(Protocol):
+class TokenSource(Protocol):
     def tokens_by(self, now_ns: int) -> int:
         """How many tokens an unfinished request has emitted."""
 
@@ -38,8 +38,8 @@ class ReplicaSample(Struct, gc=False):
     host_blocks: int
 
 
-class Server(Protocol):
-    def submit(self, release: Release) -> Reply:
+class ServerModel(Protocol):
+    def submit(self, release: Release) -> TokenSource:
         """Take a request that has just been dispatched."""
 
     def stamp_progress(self) -> None:

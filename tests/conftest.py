@@ -17,6 +17,15 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where everything that the tests need has been supplied, a skip is a check that silently did not run."""
+    report = yield
+    if report.skipped and os.environ.get("DAGREPLAY_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped, though DAGREPLAY_TEST_NO_SKIPS is set: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -44,10 +53,9 @@ def cli(capsys):
 @pytest.fixture
 def public_data():
     """Third-party traces, which the repository does not hold."""
-    folder = Path(os.environ.get("DAGREPLAY_TEST_DATA", ROOT.parent / "shared" / "data"))
-    if not folder.is_dir():
+    if not (folder := os.environ.get("DAGREPLAY_TEST_DATA")):
         pytest.skip("the public traces are absent; set DAGREPLAY_TEST_DATA")
-    return folder
+    return ROOT / folder
 
 
 @pytest.fixture

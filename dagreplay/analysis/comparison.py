@@ -10,11 +10,11 @@ import polars as pl
 from dagreplay.analysis import divergence
 from dagreplay.analysis.divergence import Divergence
 from dagreplay.analysis.headlines import MetricChange, change_rows, metric_changes, signed
-from dagreplay.display import Displayable, Table, format_share
 from dagreplay.runs.layout import MANIFEST
 from dagreplay.runs.results import RequestMetric
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import METRIC_LABELS
+from dagreplay.support.display import Displayable, Table, format_share
 from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import load
 from graphcore.errors import InputError
@@ -88,11 +88,17 @@ class Comparison(Displayable):
         }
 
     def tables(self) -> list[Table]:
-        outputs = [table for item in self.divergences for table in item.tables()]
         if self.joined is None:
-            return outputs
+            return self.output_tables()
+        return [self.sides(), self.headlines(), self.changes_by_request(), *self.output_tables()]
+
+    def output_tables(self) -> list[Table]:
+        return [table for item in self.divergences for table in item.tables()]
+
+    def sides(self, *, with_verdicts: bool = True) -> Table:
+        assert self.joined is not None
         sides = [
-            (name, str(run.folder), run.manifest.server["description"], run.manifest.verdict)
+            (name, str(run.folder), run.manifest.server["description"], *[run.manifest.verdict] * with_verdicts)
             for name, run in zip("AB", self.runs, strict=True)
         ]
         notes = [f"{key}: {a} in A, {b} in B" for key, a, b in self._changed_settings()]
@@ -103,6 +109,9 @@ class Comparison(Displayable):
             notes.append(f"Only {len(self.joined):,} requests are in both runs.")
         if changed := int((self.joined["status_a"] != self.joined["status_b"]).sum()):
             notes.append(f"{changed:,} requests ended with another status.")
+        return Table(rows=sides, notes=notes)
+
+    def changes_by_request(self) -> Table:
         errors = [
             (
                 METRIC_LABELS[metric],
@@ -113,12 +122,7 @@ class Comparison(Displayable):
             for metric, e in self.errors.items()
         ]
         header = ("", "requests", "p10", "p50", "p90", "size p50", "size p90", "size p99")
-        return [
-            Table(rows=sides, notes=notes),
-            self.headlines(),
-            Table(title="Change in each request, B against A", header=header, rows=errors),
-            *outputs,
-        ]
+        return Table(title="Change in each request, B against A", header=header, rows=errors)
 
     def _changed_settings(self) -> Iterator[tuple[str, object, object]]:
         # Equal graphs had the same effective trace options, even if one run got them from a converted file.

@@ -5,8 +5,8 @@ from typing import Any
 import attrs
 import polars as pl
 
-from dagreplay.display import Table
 from dagreplay.runs.run import Run
+from dagreplay.support.display import Table
 from graphcore.errors import InputError
 from graphcore.tree_builder import common_length
 from graphcore.wording import counted

@@ -8,12 +8,14 @@ import attrs
 import polars as pl
 
 from dagreplay.analysis.critical_path import critical_steps, part_labels, play_parts
-from dagreplay.display import Displayable, Table, format_ns, format_share
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import PROMPT_PART_LABELS
+from dagreplay.support.display import Displayable, Table, format_ns, format_share
+from graphcore.deadline import Anchors, deadline
 from graphcore.errors import InputError
 from graphcore.wording import counted
 
+_NOT_SEEN_NS = -(2**63)
 _WORST_PLAYS = 5
 _STEPS_SHOWN = 20
 _CONSTRAINTS_SHOWN = 30
@@ -39,7 +41,8 @@ def explain(run: RunLike, subject: str | None = None) -> Explanation:
     run = load_run(run)
     records = run.records
     if subject is None:
-        return explain_run(run, play_parts(critical_steps(records)))
+        spent = time_spent(run)
+        return Explanation(spent.facts, [spent.parts, spent.slowest_plays])
     of_play, of_request = records.filter(play_id=subject), records.filter(request_id=subject)
     if of_play.is_empty() and of_request.is_empty():
         ids = [*records["play_id"].unique(maintain_order=True)[:_IDS_SEARCHED], *records["request_id"][:_IDS_SEARCHED]]
@@ -71,7 +74,17 @@ def _parts_table(run: Run, title: str, parts_ns: dict[str, int], duration_ns: in
     )
 
 
-def explain_run(run: Run, plays: pl.DataFrame) -> Explanation:
+@attrs.frozen
+class TimeSpent:
+    """Where the time of a whole run went."""
+
+    facts: dict[str, Any]
+    parts: Table
+    slowest_plays: Table
+
+
+def time_spent(run: Run) -> TimeSpent:
+    plays = play_parts(critical_steps(run.records))
     # Summed in Python: a million plays of hours each overflow 64 bits of nanoseconds.
     parts_ns = {part: sum(plays[f"{part}_ns"].to_list()) for part in part_labels(run)}
     duration_ns = sum(plays["duration_ns"].to_list())
@@ -84,14 +97,11 @@ def explain_run(run: Run, plays: pl.DataFrame) -> Explanation:
         part = max(play["parts_ns"], key=play["parts_ns"].get)
         share = format_share(play["parts_ns"][part] / (play["duration_ns"] or 1))
         rows.append((play["play_id"], format_ns(play["duration_ns"]), f"{part_labels(run)[part]} ({share})"))
-    tables = [
-        _parts_table(
-            run, f"Where the time went, on the critical paths of {counted(len(plays), 'play')}", parts_ns, duration_ns
-        ),
+    title = f"Where the time went, on the critical paths of {counted(len(plays), 'play')}"
+    return TimeSpent(
+        {"plays": len(plays), "duration_ns": duration_ns, "parts_ns": parts_ns, "worst_plays": worst},
+        _parts_table(run, title, parts_ns, duration_ns),
         Table(title="The slowest plays", header=("play", "time", "mostly"), rows=rows),
-    ]
-    return Explanation(
-        {"plays": len(plays), "duration_ns": duration_ns, "parts_ns": parts_ns, "worst_plays": worst}, tables
     )
 
 
@@ -149,22 +159,25 @@ def _constraints(run: Run, record: Mapping[str, Any]) -> list[dict[str, Any]]:
     siblings = run.records.filter(play_id=play.id).select(
         "request_id", pl.coalesce("start_perf_ns", "end_perf_ns"), "end_perf_ns"
     )
-    events = {request_id: (start_ns, end_ns) for request_id, start_ns, end_ns in siblings.rows()}
-    waits: list[tuple[str, str, str | None, int]] = [
-        ("floor", play.lead.id, None, max(0, request.not_before_ns - play.lead.not_before_ns))
+    anchors = {member.id: Anchors(_NOT_SEEN_NS, _NOT_SEEN_NS) for member in play.requests} | {
+        request_id: Anchors(start_ns, end_ns) for request_id, start_ns, end_ns in siblings.drop_nulls().rows()
+    }
+    times_ns: list[int] = []
+    deadline(request, play.lead, anchors, times_ns)
+    waits = [("floor", play.lead.id, None, times_ns[0] - anchors[play.lead.id].dispatch_ns)]
+    edges = [(edge.trigger, edge.parent, edge.relation, edge.delay_ns) for edge in request.edges]
+    winner = times_ns.index(record["due_perf_ns"]) if record["due_perf_ns"] in times_ns else None
+    return [
+        {
+            "gate": gate,
+            "of": parent,
+            "relation": relation,
+            "delay_ns": delay_ns,
+            "perf_ns": times_ns[number] if times_ns[number] > 0 else None,
+            "won": number == winner,
+        }
+        for number, (gate, parent, relation, delay_ns) in enumerate([*waits, *edges])
     ]
-    waits += [(edge.trigger, edge.parent, edge.relation, edge.delay_ns) for edge in request.edges]
-    constraints: list[dict[str, Any]] = []
-    decided = False
-    for gate, parent, relation, delay_ns in waits:
-        event_ns = events.get(parent, (None, None))[gate == "completion"]
-        at_ns = None if event_ns is None else event_ns + delay_ns
-        won = not decided and (gate, parent, at_ns) == (record["gate"], record["gated_by"], record["due_perf_ns"])
-        decided = decided or won
-        constraints.append(
-            {"gate": gate, "of": parent, "relation": relation, "delay_ns": delay_ns, "perf_ns": at_ns, "won": won}
-        )
-    return constraints
 
 
 def _explain_request(run: Run, record: dict[str, Any]) -> Explanation:

@@ -5,9 +5,9 @@ from typing import Literal, TypedDict
 
 import attrs
 
-from dagreplay.display import format_duration, format_ms, format_number, format_share
 from dagreplay.runs.run import Run
 from dagreplay.runs.summary import AT_LEAST, METRIC_LABELS
+from dagreplay.support.display import format_duration, format_ms, format_number, format_share
 
 
 class MetricChange(TypedDict):

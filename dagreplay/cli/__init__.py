@@ -1,5 +1,5 @@
 """The command line. Each command parses its options and calls one function of the package."""
 
-from dagreplay.own_packages import claim_own_packages
+from dagreplay.support.start_up import start_up
 
-claim_own_packages()
+start_up()

@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from dagreplay.version import VERSION
+from dagreplay.support.version import VERSION
 
 _COMMANDS = {
     "Replay": {
         "demo": ("replay", "Simulate an example, run it live on a built-in server, and compare the two."),
         "simulate": ("replay", "Replay traces on a simulated server."),
-        "run": ("replay", "Replay traces against OpenAI-compatible endpoints."),
+        "run": ("endpoints", "Replay traces against OpenAI-compatible endpoints."),
         "presets": ("replay", "List the ready-made simulated servers."),
     },
     "Traces": {
@@ -61,7 +61,7 @@ class _Notes(logging.Handler):
 
 
 def _say(text: str) -> None:
-    from dagreplay.display import printable
+    from dagreplay.support.display import printable
 
     with suppress(OSError):  # A terminal that has hung up must not stop a run from completing its folder.
         print(printable(text), file=sys.stderr, flush=True)

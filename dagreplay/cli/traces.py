@@ -1,37 +1,28 @@
 """Commands that read a trace and run nothing."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import dagreplay
-from dagreplay.cli.shared import (
-    DEFAULT_READ,
-    NO_TRANSFORM,
-    Json,
-    Overwrite,
-    Read,
-    Traces,
-    Transform,
-    keywords,
-    show,
-    show_path,
-)
+from dagreplay.cli.flags import with_flags
+from dagreplay.cli.shared import TRACE_GROUPS, Json, Overwrite, Traces, show, show_path
 
 
+@with_flags(TRACE_GROUPS)
 def inspect(
     traces: Traces,
     /,
     *,
     lanes: Annotated[int | None, Parameter(help="Give the shortest duration on this many lanes.")] = None,
     json: Json = False,
-    transform: Transform = NO_TRANSFORM,
-    read: Read = DEFAULT_READ,
+    **options: Any,
 ) -> int:
-    return show(lambda: dagreplay.inspect(traces, lanes=lanes, **keywords(transform, read)), json=json)
+    return show(lambda: dagreplay.inspect(traces, lanes=lanes, **options), json=json)
 
 
+@with_flags(TRACE_GROUPS)
 def convert(
     traces: Traces,
     /,
@@ -39,7 +30,6 @@ def convert(
     out: Annotated[Path, Parameter(help="The file to write; gzipped if it ends in .gz.")],
     overwrite: Overwrite = False,
     json: Json = False,
-    transform: Transform = NO_TRANSFORM,
-    read: Read = DEFAULT_READ,
+    **options: Any,
 ) -> None:
-    show_path(dagreplay.convert(traces, out, overwrite=overwrite, **keywords(transform, read)), json=json)
+    show_path(dagreplay.convert(traces, out, overwrite=overwrite, **options), json=json)

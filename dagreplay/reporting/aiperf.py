@@ -8,7 +8,7 @@ import msgspec
 import polars as pl
 
 from dagreplay.runs.run import Run
-from dagreplay.version import VERSION
+from dagreplay.support.version import VERSION
 from graphcore.units import NS_PER_S, s_to_ns
 
 _SCHEMA_VERSION = "1.4"

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 import polars as pl
 from plotly.subplots import make_subplots
 
-from dagreplay.display import format_ms, printable
+from dagreplay.support.display import format_ms, printable
 
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2563eb", "#f59e0b", "#059669", "#dc2626", "#7c3aed", "#9ca3af"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, "#0891b2", "#be185d", GREY)

@@ -6,10 +6,10 @@ from typing import BinaryIO, Literal
 
 import polars as pl
 
-from dagreplay.output import replacing
-from dagreplay.ownership import require_replaceable
 from dagreplay.runs.run import RunLike, load_run
-from dagreplay.traces.trace import PathLike
+from dagreplay.support.basics import PathLike
+from dagreplay.support.output import replacing
+from dagreplay.support.ownership import require_replaceable
 from graphcore.errors import InputError
 
 ExportFormat = Literal["parquet", "csv", "perfetto", "aiperf"]

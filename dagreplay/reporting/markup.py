@@ -7,7 +7,7 @@ from string import Template
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from dagreplay.display import Table, html_text
+from dagreplay.support.display import Table, html_text
 
 
 def page(title: str, parts: Iterable[str]) -> bytes:

@@ -7,12 +7,8 @@ import attrs
 import polars as pl
 
 from dagreplay.analysis.comparison import Comparison, compare
-from dagreplay.analysis.critical_path import critical_steps, play_parts
-from dagreplay.analysis.explanation import explain_run
-from dagreplay.display import Table, format_duration, format_number, format_share
-from dagreplay.output import replacing
-from dagreplay.ownership import COMPARISON, REPORT, is_report, kind_of, require_replaceable
-from dagreplay.planning.sweep_result import Sweep, load_sweep
+from dagreplay.analysis.explanation import time_spent
+from dagreplay.capacity.sweep_result import Sweep, load_sweep
 from dagreplay.reporting import markup
 from dagreplay.reporting.comparison_figures import agreement_figure
 from dagreplay.reporting.markup import chart, halves, section
@@ -21,7 +17,10 @@ from dagreplay.reporting.sweep_figures import sweep_figure
 from dagreplay.reporting.timeline import timeline_figure
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import AT_LEAST, format_statistic
-from dagreplay.traces.trace import PathLike
+from dagreplay.support.basics import PathLike
+from dagreplay.support.display import format_duration, format_number, format_share
+from dagreplay.support.output import replacing
+from dagreplay.support.ownership import COMPARISON, REPORT, is_report, kind_of, require_replaceable
 from graphcore.errors import InputError
 from graphcore.wording import counted
 
@@ -82,10 +81,10 @@ def _run_parts(run: Run) -> Iterator[str]:
         }
     )
     yield from _timelines(run, "Play timeline")
-    time_went = explain_run(run, play_parts(critical_steps(run.records))).tables()
+    time_went = time_spent(run)
     yield halves(
         section("Summary", run.summary.facts(), run.summary.spreads()),
-        section(time_went[0].title, attrs.evolve(time_went[0], title=""), time_went[1]),
+        section(time_went.parts.title, attrs.evolve(time_went.parts, title=""), time_went.slowest_plays),
     )
     if run.manifest.private:
         yield section("Outputs", *compare(run).tables())
@@ -117,11 +116,12 @@ def _timelines(run: Run, title: str) -> Iterator[str]:
 
 def _comparison_parts(comparison: Comparison) -> Iterator[str]:
     named = dict(zip("AB", comparison.runs, strict=True))
-    sides, headlines, errors, *outputs = comparison.tables()
     yield from (_verdict(run, f"{name}: ") for name, run in named.items())
-    servers = Table(rows=[(row[0], row[2]) for row in sides.rows], notes=sides.notes)
-    yield halves(section("Metrics", headlines), section("The two runs", servers, errors))
-    if outputs:
+    servers = comparison.sides(with_verdicts=False)
+    yield halves(
+        section("Metrics", comparison.headlines()), section("The two runs", servers, comparison.changes_by_request())
+    )
+    if outputs := comparison.output_tables():
         yield section("Outputs", *outputs)
     yield section("Request by request", chart(agreement_figure(comparison)))
     yield section("Latency distributions", chart(latency_figure(named)))
@@ -137,10 +137,9 @@ def _was_ever_late(run: Run) -> bool:
 
 
 def _sweep_parts(sweep: Sweep) -> Iterator[str]:
-    points, *_ = sweep.tables()
     if answers := sweep.answers:
         tone = "good" if any(a.value for a in answers) and all(a.settled for a in answers) else "mixed"
         yield markup.verdict("\n".join(answer.text for answer in answers), tone)
     yield markup.paragraph(f"Base server: {sweep.manifest.server['description']}.")
     yield section("Metrics, while all lanes were busy", chart(sweep_figure(sweep)))
-    yield section("Points", attrs.evolve(points, title=""))
+    yield section("Points", attrs.evolve(sweep.points_table(), title=""))

@@ -5,8 +5,8 @@ from typing import Any, BinaryIO
 
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
-from dagreplay.progress import progress_bar
 from dagreplay.runs.run import Run
+from dagreplay.support.progress import progress_bar
 
 _PACKETS_PER_WRITE = 4096
 _ANNOTATED = ("status", "error", "gate", "gated_by", "input_length", "output_length", "usage_cached_tokens", "replica")

@@ -144,7 +144,7 @@ def latency_figure(runs: Mapping[str, Run]) -> go.Figure:
 
 def plays_figure(run: Run) -> go.Figure:
     plays = run.plays.drop_nulls(["start_s", "end_s"]).with_row_index("order")
-    laned = run.manifest.options["lanes"] is not None
+    laned = run.manifest.replay.lanes is not None
     chart, unit_s = _over_time(
         run, showlegend=False, barmode="overlay", yaxis={"title": "lane" if laned else "play", "autorange": "reversed"}
     )

@@ -5,7 +5,7 @@ from itertools import cycle
 import plotly.graph_objects as go
 import polars as pl
 
-from dagreplay.planning.sweep_result import Sweep
+from dagreplay.capacity.sweep_result import Sweep
 from dagreplay.reporting.charts import PALETTE, RED, figure, label, time_axis
 
 

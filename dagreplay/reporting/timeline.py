@@ -3,9 +3,9 @@
 import plotly.graph_objects as go
 
 from dagreplay.analysis.critical_path import critical_steps
-from dagreplay.display import format_duration, format_ms
 from dagreplay.reporting.charts import BLUE, GREY, ORANGE, RED, figure, label, strokes, time_unit
 from dagreplay.runs.run import Run
+from dagreplay.support.display import format_duration, format_ms
 from graphcore.errors import InputError
 from graphcore.record import LEAD_GATES
 

@@ -22,7 +22,7 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """run.json with the fields that it has today. `never_sent` is left for the caller to count."""
     options, _ = split_credentials(stored["options"], mask=True)
     if earlier := options.pop("earlier_transforms", None):
-        steps = [*earlier, {name: options[name] for name in attrs.fields_dict(TraceOptions)}]
+        steps = [*earlier, {name: options[name] for name in earlier[0]}]
         options |= attrs.asdict(combined([TraceOptions(**step) for step in steps])) | {"transforms": steps}
     if not stored["complete"]:
         return stored | {"options": options}

@@ -5,8 +5,9 @@ from typing import get_args, get_type_hints
 
 import polars as pl
 
-from dagreplay.runs.request_metrics import TIMING_FIELDS, request_metrics
+from dagreplay.runs.request_metrics import TIMING_FIELDS, Floats, Mask, play_times_ms, request_metrics
 from graphcore.errors import InputError
+from graphcore.record import Status
 from graphcore.units import NS_PER_MS, NS_PER_S
 
 
@@ -29,11 +30,19 @@ def read_lines(path: Path, row_type: type, *, torn_end_allowed: bool = False) ->
         raise InputError(f"{path}: is damaged ({error}). dagreplay verify names the line.") from None
 
 
+def _timing(records: pl.DataFrame) -> dict[str, Floats]:
+    return {name: records[name].cast(pl.Float64).to_numpy() for name in TIMING_FIELDS}
+
+
+def _has_status(records: pl.DataFrame, *statuses: Status) -> Mask:
+    return records["status"].is_in(statuses).fill_null(False).to_numpy()
+
+
 def with_metrics(records: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
     """Adds times from the origin, and each request's metrics, which are null unless they are known exactly."""
-    fields = {name: records[name].cast(pl.Float64).to_numpy() for name in TIMING_FIELDS}
-    ok, cut_short = records["status"] == "ok", records["status"].is_in(["cancelled", "timeout"])
-    measured = request_metrics(fields, ok.fill_null(False).to_numpy(), cut_short.fill_null(False).to_numpy())
+    measured = request_metrics(
+        _timing(records), _has_status(records, "ok"), _has_status(records, "cancelled", "timeout")
+    )
     arrays = (*measured.exact_ms.items(), ("cut_short_ms", measured.cut_short_ms))
     return records.with_columns(
         start_s=(pl.col("start_perf_ns") - origin_ns) / NS_PER_S,
@@ -44,17 +53,22 @@ def with_metrics(records: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
 
 
 def plays_frame(records: pl.DataFrame) -> pl.DataFrame:
-    whole = ((pl.col("status") == "ok") & pl.col("client_stall_ns").is_null()).all()
-    span_ns = pl.col("end_perf_ns").max() - pl.col("start_perf_ns").min()
-    plays = records.group_by("play_id").agg(
-        pl.col("lane").first(),
-        pl.col("start_s").min(),
-        pl.col("end_s").max(),
-        play_time_ms=pl.when(whole).then(span_ns / NS_PER_MS),
-        requests=pl.len(),
-        ok=(pl.col("status") == "ok").sum(),
-        sessions=pl.col("session_id").n_unique(),
-        input_tokens=pl.col("input_length").sum(),
-        output_tokens=pl.col("output_length").sum(),
+    first_rows = records.with_row_index().select(pl.col("index").first().over("play_id"))["index"]
+    play_number = first_rows.cast(pl.Int64).to_numpy()
+    times_ms = play_times_ms(_timing(records), _has_status(records, "ok"), play_number)[play_number]
+    plays = (
+        records.with_columns(play_time_ms=pl.Series(times_ms, nan_to_null=True))
+        .group_by("play_id")
+        .agg(
+            pl.col("lane").first(),
+            pl.col("start_s").min(),
+            pl.col("end_s").max(),
+            play_time_ms=pl.col("play_time_ms").first(),
+            requests=pl.len(),
+            ok=(pl.col("status") == "ok").sum(),
+            sessions=pl.col("session_id").n_unique(),
+            input_tokens=pl.col("input_length").sum(),
+            output_tokens=pl.col("output_length").sum(),
+        )
     )
     return plays.sort("start_s", "play_id", nulls_last=True)

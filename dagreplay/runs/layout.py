@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dagreplay.ownership import RUN_FILES
 from dagreplay.runs.results import Counts, Metrics
-from graphcore.options import CutOff, Ending
+from dagreplay.support.ownership import RUN_FILES
+from graphcore.declaring import stored_as
+from graphcore.options import CutOff, Ending, ReplayOptions
 
 FORMAT_VERSION = 2
 
@@ -35,6 +36,14 @@ class Opening(Struct, kw_only=True):
     notes: list[str]
     cautions: list[str] = []
     """What a reader must know before any figure. The summary opens with these."""
+
+    @property
+    def replay(self) -> ReplayOptions:
+        return stored_as(ReplayOptions, self.options)
+
+    @property
+    def loose_lengths(self) -> bool:
+        return bool(self.options.get("loose_lengths"))
 
 
 class FileSum(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dagreplay.runs.request_metrics import Floats, Mask, RequestMetrics, request_metrics
+from dagreplay.runs.request_metrics import Floats, Mask, RequestMetrics, play_times_ms, request_metrics
 from dagreplay.runs.results import Counts, Gap, Metrics, RequestMetric, Spread, Statistic, Throughput
 from dagreplay.runs.tally import PROMPT_PARTS, Tally
 from graphcore.options import Ending
@@ -59,10 +59,8 @@ def _any_in_play(tally: Tally, requests: Mask) -> Mask:
     return np.logical_or.reduceat(requests, tally.first_index)
 
 
-def play_times_ms(tally: Tally) -> Floats:
-    """From the lead's dispatch to the play's last completion; NaN unless the play is wholly `ok`."""
-    spoilt = _any_in_play(tally, ~tally.has_status("ok") | (tally.columns["client_stall_ns"] > 0))
-    return np.where(spoilt, np.nan, play_ends_ns(tally) - tally.columns["start_perf_ns"][tally.lead_index]) / NS_PER_MS
+def per_play_ms(tally: Tally) -> Floats:
+    return play_times_ms(tally.columns, tally.has_status("ok"), tally.play_number)
 
 
 def unfinished_play_times_ms(tally: Tally, ending: Ending) -> Floats:
@@ -171,7 +169,7 @@ def metrics(tally: Tally, origin_ns: int, lanes: int | None, ending: Ending) -> 
         "itl_ms": request_spread(measured, "itl_ms"),
         "latency_ms": request_spread(measured, "latency_ms"),
         "time_to_eof_ms": request_spread(measured, "time_to_eof_ms"),
-        "play_time_ms": spread(play_times_ms(tally), unfinished_play_times_ms(tally, ending)),
+        "play_time_ms": spread(per_play_ms(tally), unfinished_play_times_ms(tally, ending)),
         "connect_ms": spread(column["connect_ns"] / NS_PER_MS),
         "lateness_ms": spread((column["start_perf_ns"] - column["due_perf_ns"]) / NS_PER_MS),
         "left_out": int((~ok & ~cut_short).sum()),

@@ -66,3 +66,14 @@ def request_metrics(fields: Mapping[str, Floats], ok: Mask, cut_short: Mask) -> 
         "time_to_eof_ms": np.where(ok, end_ms, np.nan),
     }
     return RequestMetrics(exact_ms, np.where(cut_short, end_ms, np.nan), one_delivery, packed)
+
+
+def play_times_ms(fields: Mapping[str, Floats], ok: Mask, play_number: NDArray[np.int64]) -> Floats:
+    """For each play, from its first dispatch to its last end. NaN unless all of its requests are `ok` and timed."""
+    plays = int(play_number.max(initial=-1)) + 1
+    starts_ns, ends_ns = np.full(plays, np.inf), np.full(plays, -np.inf)
+    timed = ok & np.isnan(fields["client_stall_ns"])
+    np.minimum.at(starts_ns, play_number[timed], fields["start_perf_ns"][timed])
+    np.maximum.at(ends_ns, play_number[timed], fields["end_perf_ns"][timed])
+    ends_ns[play_number[~timed]] = np.nan
+    return np.asarray((ends_ns - starts_ns) / NS_PER_MS)

@@ -5,11 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-import attrs
 import msgspec
 
-from dagreplay.display import Displayable, Table
-from dagreplay.ownership import RUN_FILES
 from dagreplay.runs import format_1
 from dagreplay.runs.graph_file import checked_content, decode_graph, find_play
 from dagreplay.runs.integrity import damage, results_crc32
@@ -18,18 +15,21 @@ from dagreplay.runs.results import Counts, Metrics
 from dagreplay.runs.summary import Summary
 from dagreplay.runs.tally import RecordBuffer, Tally
 from dagreplay.runs.verdict import concluded
-from dagreplay.traces.trace import PathLike, Trace, stored_transforms
-from graphcore.bulk import collector_paused
+from dagreplay.support.basics import PathLike
+from dagreplay.support.collector import collector_paused
+from dagreplay.support.display import Displayable, Table
+from dagreplay.support.ownership import RUN_FILES
+from dagreplay.traces.trace import Trace, stored_transforms
 from graphcore.errors import InputError
 from graphcore.graph import Graph, Play
-from graphcore.options import Ending, ReplayOptions
+from graphcore.options import Ending
 from graphcore.record import Record
 
 if TYPE_CHECKING:
     import polars as pl
     from plotly.graph_objects import Figure
 
-Row = TypeVar("Row")
+_Line = TypeVar("_Line")
 
 
 class Run(Displayable):
@@ -156,7 +156,7 @@ class Run(Displayable):
         self.require_whole()
         return read_lines(self.home / name, row_type, torn_end_allowed=not self.manifest.complete)
 
-    def _lines(self, name: str, row_type: type[Row]) -> Iterator[Row]:
+    def _lines(self, name: str, row_type: type[_Line]) -> Iterator[_Line]:
         decode = msgspec.json.Decoder(row_type).decode
         with (self.home / name).open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -190,8 +190,7 @@ def open_unchecked(folder: Path) -> Run:
             raise InputError(f"{folder}: has format version {version!r}, not {FORMAT_VERSION}. Upgrade dagreplay.")
         fields = format_1.migrated(stored) if version == 1 else stored
         opening = msgspec.convert(fields, Manifest if fields["complete"] else Opening)
-        ReplayOptions(**{name: opening.options[name] for name in attrs.fields_dict(ReplayOptions)})
-        str(opening.server["description"])
+        _ = opening.replay, opening.server["description"]
     except (OSError, UnicodeError, msgspec.DecodeError, KeyError, TypeError) as error:
         raise InputError(f"{folder / MANIFEST}: is damaged ({error}). Restore it from a copy.") from None
     edited = version != 1 and opening.complete and stored.get("results_crc32") != results_crc32(stored)

@@ -6,9 +6,9 @@ from typing import Any
 import attrs
 import msgspec
 
-from dagreplay.display import Displayable, Table, format_duration, format_ms, format_number, format_share
 from dagreplay.runs.layout import Manifest
 from dagreplay.runs.results import Gap, PromptPart, Spread, SpreadMetric, Statistic, Throughput
+from dagreplay.support.display import Displayable, Table, format_duration, format_ms, format_number, format_share
 from graphcore.wording import counted
 
 METRIC_LABELS: dict[SpreadMetric, str] = {
@@ -136,7 +136,7 @@ class Summary(Displayable):
             unstarted = manifest.plays_never_started
             named = ", ".join(unstarted[:_PLAYS_NAMED]) + (", ..." if len(unstarted) > _PLAYS_NAMED else "")
             yield f"Cut off: {manifest.cut_off.reason}. Plays never started: {len(unstarted):,} {named}".strip()
-        if totals["length_mismatches"] and not manifest.options.get("loose_lengths"):
+        if totals["length_mismatches"] and not manifest.loose_lengths:
             yield "The server's token counts differ from the trace's. Accept that with --loose-lengths."
 
     def _on_gaps(self) -> Iterator[str]:
@@ -156,7 +156,7 @@ class Summary(Displayable):
 
     def _on_the_load(self) -> Iterator[str]:
         manifest, measured = self.manifest, self.manifest.metrics
-        lanes, duration_s = manifest.options["lanes"], manifest.options["duration_s"]
+        lanes, duration_s = manifest.replay.lanes, manifest.replay.duration_s
         if lanes and manifest.complete and not measured["all_lanes_busy"]:
             yield f"--lanes {lanes} was never reached: the trace has fewer plays. Make more with --repeat."
         if duration_s and manifest.complete and not manifest.cut_off:

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from dagreplay.display import format_ns
 from dagreplay.runs.layout import Manifest, Opening, Outcome
 from dagreplay.runs.metrics import admitted_plays, counts, metrics
 from dagreplay.runs.results import Counts
 from dagreplay.runs.tally import Tally
+from dagreplay.support.display import format_ns
 from graphcore.options import Ending
 
 
 def concluded(opening: Opening, tally: Tally, ending: Ending, *, complete: bool) -> Manifest:
     totals = counts(tally, ending)
-    outcome, verdict = _judged(totals, tally.count, ending, complete, bool(opening.options.get("loose_lengths")))
+    outcome, verdict = _judged(totals, tally.count, ending, complete, opening.loose_lengths)
     fields: dict[str, Any] = {name: getattr(opening, name) for name in Opening.__struct_fields__} | {
         "complete": complete
     }
@@ -24,7 +24,7 @@ def concluded(opening: Opening, tally: Tally, ending: Ending, *, complete: bool)
         client_stall_ns=ending.client_stall_ns,
         plays_never_started=[tally.graph.plays[number].id for number in np.flatnonzero(~admitted_plays(tally))],
         counts=totals,
-        metrics=metrics(tally, opening.origin_perf_ns, opening.options["lanes"], ending),
+        metrics=metrics(tally, opening.origin_perf_ns, opening.replay.lanes, ending),
         outcome=outcome,
         verdict=verdict,
         exit_code=int(outcome in ("failed", "incomplete")),

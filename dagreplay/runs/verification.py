@@ -6,11 +6,11 @@ from typing import Any
 
 import attrs
 
-from dagreplay.display import Displayable, Table
 from dagreplay.runs import audit
 from dagreplay.runs.layout import Manifest, Outcome
 from dagreplay.runs.run import Run, RunLike, open_unchecked
-from graphcore.bulk import collector_paused
+from dagreplay.support.collector import collector_paused
+from dagreplay.support.display import Displayable, Table
 from graphcore.units import s_to_ns
 
 _BREACHES_KEPT = 1000
@@ -64,14 +64,14 @@ def verify(run: RunLike) -> Verification:
 
 
 def _terms(manifest: Manifest) -> audit.Terms:
-    options = manifest.options
+    replay = manifest.replay
     return audit.Terms(
         origin_ns=manifest.origin_perf_ns,
-        lanes=options["lanes"],
-        on_error=options["on_error"],
+        lanes=replay.lanes,
+        on_error=replay.on_error,
         cut_off=bool(manifest.cut_off),
         complete=manifest.complete,
-        cut_off_due_ns=options["duration_s"] and manifest.origin_perf_ns + s_to_ns(options["duration_s"]),
+        cut_off_due_ns=manifest.origin_perf_ns + s_to_ns(replay.duration_s) if replay.duration_s else None,
         template_tokens=[
             {name: model["template_tokens"] for name, model in endpoint["models"].items()}
             for endpoint in manifest.server.get("endpoints", [])

@@ -10,18 +10,19 @@ from typing import Any
 import attrs
 import msgspec
 
-from dagreplay.interrupts import Signalled
-from dagreplay.output import create, replacing
-from dagreplay.ownership import RUN_FILES, OutputFolder
 from dagreplay.runs.graph_file import write_graph
 from dagreplay.runs.integrity import extended, results_crc32
 from dagreplay.runs.layout import APPENDED_FILES, GRAPH, MANIFEST, RECORDS, FileSum, Manifest, Mode, Opening
 from dagreplay.runs.tally import RecordBuffer, Tally
 from dagreplay.runs.verdict import concluded
-from dagreplay.traces.trace import PathLike, Trace
-from dagreplay.version import VERSION
+from dagreplay.support.basics import PathLike, as_stored
+from dagreplay.support.interrupts import Signalled
+from dagreplay.support.output import create, replacing
+from dagreplay.support.ownership import RUN_FILES, OutputFolder
+from dagreplay.support.version import VERSION
+from dagreplay.traces.trace import Trace
 from graphcore.errors import InputError, RunError
-from graphcore.options import Ending
+from graphcore.options import Ending, ReplayOptions
 from graphcore.record import FAILURES, Record
 
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -80,7 +81,14 @@ class RunWriter(RecordBuffer):
         except OSError as error:
             raise InputError(f"{self.folder} cannot be written: {error.strerror}. Choose another --out.") from None
 
-    def begin(self, origin_ns: int, options: dict[str, Any], server: dict[str, Any], notes: Sequence[str]) -> None:
+    def begin(
+        self,
+        origin_ns: int,
+        replay: ReplayOptions,
+        options: dict[str, Any],
+        server: dict[str, Any],
+        notes: Sequence[str],
+    ) -> None:
         self._opening = Opening(
             dagreplay_version=VERSION,
             mode=self._mode,
@@ -89,10 +97,10 @@ class RunWriter(RecordBuffer):
             sources=[attrs.asdict(source) for source in self._trace.sources],
             trace_digest=self._digest,
             private=self._private,
-            options=as_stored({**self._trace.options(), **options}),
+            options=as_stored({**self._trace.options(), **attrs.asdict(replay), **options}),
             server=as_stored(server),
             notes=[*self._trace.notes, *notes],
-            cautions=self._trace.cautions(options["lanes"]),
+            cautions=self._trace.cautions(replay.lanes),
         )
         self._write_manifest(self._opening)
 
@@ -130,8 +138,3 @@ class RunWriter(RecordBuffer):
                 f"The run stopped because {self.folder} cannot be written: {error.strerror}. "
                 "The records so far are kept. Free some space, or choose another --out."
             ) from None
-
-
-def as_stored(value: object) -> Any:
-    """As it will be read back. Options from a notebook are often numpy scalars."""
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda scalar: scalar.item()))

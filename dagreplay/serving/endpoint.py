@@ -10,9 +10,9 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from dagreplay.replay.server_file import ServerLike, Settings, load_scenario
-from dagreplay.service import MAX_BODY_BYTES, Service, error_response
+from dagreplay.server_files.loading import ServerLike, Settings, load_scenario
 from dagreplay.serving.paced_model import Generation, PacedModel
+from dagreplay.support.service import MAX_BODY_BYTES, Service, error_response
 from graphcore.errors import InputError
 from graphcore.limits import MAX_TOKENS
 from live.address import PATHS

@@ -12,11 +12,11 @@ from graphcore.graph import Request
 from graphcore.prefix_tree import FILE_SCOPE, Span
 from graphcore.record import Record, new_record
 from graphcore.tree_builder import Position, TreeBuilder
-from live.alarm import NEVER, Alarm
+from live.alarm import NEVER_NS, Alarm
 from sim.clock import DISPATCH, Clock
 from sim.config import Batching
 from sim.scenario import Scenario
-from sim.server import Reply
+from sim.server import TokenSource
 
 _HAND_OVER_NS = 4_000_000
 _TOKEN_TICK_S = 0.001
@@ -28,7 +28,7 @@ _ID_MASK = 2**64 - 1
 class Generation:
     record: Record
     changed: asyncio.Event = attrs.Factory(asyncio.Event)
-    reply: Reply | None = None
+    reply: TokenSource | None = None
     tokens: int = 0
     over: bool = False
 
@@ -100,7 +100,7 @@ class PacedModel:
             clock.step()
         if self._paused_until_ns <= now_ns:
             self._paused_until_ns = 0
-        self._alarm.ring_by(self._paused_until_ns or int(min(clock.peek(), NEVER)))
+        self._alarm.ring_by(self._paused_until_ns or int(min(clock.peek(), NEVER_NS)))
 
     def _tick(self) -> None:
         """The model jumps over decode steps, so the tokens in between are found by asking."""

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import attrs
 
-from dagreplay.progress import Progress
+from dagreplay.support.progress import Progress
 from graphcore.errors import InputError
 
 MAX_DOCUMENT_CHARS = 512 * 2**20

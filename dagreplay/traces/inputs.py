@@ -11,12 +11,12 @@ from typing import BinaryIO
 
 import attrs
 
-from dagreplay.ownership import is_demo, kind_of
-from dagreplay.progress import progress_bar
+from dagreplay.support.collector import collector_paused
+from dagreplay.support.ownership import is_demo, kind_of
+from dagreplay.support.progress import progress_bar
+from dagreplay.traces.detection import Format, detect
 from dagreplay.traces.files import TraceFile
-from dagreplay.traces.formats import Format, detect
 from dagreplay.traces.reading import Reading
-from graphcore.bulk import collector_paused
 from graphcore.errors import InputError
 from graphcore.graph import Graph
 from graphcore.validation import join_graphs

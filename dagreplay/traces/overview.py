@@ -1,14 +1,17 @@
 """The size and shape of a trace."""
 
 from collections import Counter
-from typing import Any, Unpack
+from typing import Any
 
 import attrs
 
-from dagreplay.display import Displayable, Table, format_duration
-from dagreplay.traces.trace import TraceKeywords, TraceLike, load
+from dagreplay.support.display import Displayable, Table, format_duration
+from dagreplay.support.keywords import with_keywords
+from dagreplay.traces.reading import ReadOptions
+from dagreplay.traces.trace import TraceLike, loaded_trace
 from graphcore.errors import require_count
 from graphcore.shape import ideal_cache_reuse, shortest_duration_ns
+from graphcore.transforms import TraceOptions
 from graphcore.units import NS_PER_S
 from graphcore.wording import counted
 
@@ -58,10 +61,13 @@ class Overview(Displayable):
         return [Table(rows=[*rows, ("frozen inputs", listed(self.frozen_inputs))] if self.frozen_inputs else rows)]
 
 
-def inspect(trace: TraceLike, *, lanes: int | None = None, **options: Unpack[TraceKeywords]) -> Overview:
+@with_keywords
+def inspect(
+    trace: TraceLike, *, lanes: int | None = None, shaping: TraceOptions, read_options: ReadOptions
+) -> Overview:
     """Validate a trace, and give its size, shape, ideal cache reuse and shortest duration on `lanes`."""
     require_count("--lanes", lanes)
-    loaded = load(trace, **options)
+    loaded = loaded_trace(trace, shaping, read_options)
     graph = loaded.graph
     requests = graph.requests
     edges = [edge for request in requests for edge in request.edges]

@@ -1,12 +1,13 @@
 """What the readers of one load share: the user's options, and what they have to tell the user."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, TypeVar, get_args
+from typing import Literal, TypeVar
 
 import attrs
 
 from dagreplay.traces.files import TraceFile
-from graphcore.errors import FAULTS_SHOWN, InputError, require_choice, require_count
+from graphcore.declaring import declared
+from graphcore.errors import FAULTS_SHOWN, InputError, require_count
 from graphcore.limits import MAX_REQUESTS
 from graphcore.prefix_tree import FILE_SCOPE
 
@@ -15,7 +16,7 @@ MooncakeRows = Literal["auto", "whole", "new"]
 TimestampUnit = Literal["ms", "s"]
 DEFAULT_BLOCK_TOKENS = 512
 
-Row = TypeVar("Row")
+_Parsed = TypeVar("_Parsed")
 
 
 class RowError(Exception):
@@ -28,33 +29,22 @@ class RowError(Exception):
 
 @attrs.frozen(kw_only=True)
 class ReadOptions:
-    """What a trace file cannot say for itself.
+    """What a trace file cannot say for itself."""
 
-    Parameters
-    ----------
-    block_size
-        Tokens for each hash id in headerless Mooncake files (512 if not given).
-    mooncake_rows
-        Whether a session's later Mooncake rows hold the whole prompt, or only that turn's new tokens.
-    timestamp_unit
-        The unit of timestamp in headerless Mooncake files (ms if not given).
-    nested_times
-        Whether a Weka subagent's request times count from the subagent's start.
-    skip_unreplayable
-        Go on without the recorded branches whose input is missing or corrupt.
-    """
-
-    block_size: int | None = None
-    mooncake_rows: MooncakeRows = "auto"
-    timestamp_unit: TimestampUnit | None = None
-    nested_times: NestedTimes = "auto"
-    skip_unreplayable: bool = False
-
-    def __attrs_post_init__(self) -> None:
-        require_count("--block-size", self.block_size)
-        require_choice("--mooncake-rows", self.mooncake_rows, get_args(MooncakeRows))
-        require_choice("--timestamp-unit", self.timestamp_unit or "ms", get_args(TimestampUnit))
-        require_choice("--nested-times", self.nested_times, get_args(NestedTimes))
+    block_size: int | None = declared(
+        f"Tokens for each hash id in headerless Mooncake files ({DEFAULT_BLOCK_TOKENS} if not given).",
+        check=require_count,
+    )
+    mooncake_rows: MooncakeRows = declared(
+        "Whether a session's later Mooncake rows hold the whole prompt, or only that turn's new tokens.", "auto"
+    )
+    timestamp_unit: TimestampUnit | None = declared(
+        "The unit of timestamp in headerless Mooncake files (ms if not given)."
+    )
+    nested_times: NestedTimes = declared(
+        "Whether a Weka subagent's request times count from the subagent's start.", "auto"
+    )
+    skip_unreplayable: bool = declared("Go on without the recorded branches whose input is missing or corrupt.", False)
 
 
 @attrs.define
@@ -80,7 +70,9 @@ class Reading:
         self._scopes += 1
         return FILE_SCOPE if self._scopes == 1 else f"input{self._scopes}:"
 
-    def each(self, files: Iterable[TraceFile], parse: Callable[[str], Row]) -> Iterator[tuple[TraceFile, int, Row]]:
+    def each(
+        self, files: Iterable[TraceFile], parse: Callable[[str], _Parsed]
+    ) -> Iterator[tuple[TraceFile, int, _Parsed]]:
         """What `parse` makes of each document. Its faults are gathered, so the user sees several."""
         faults: list[str] = []
         count = 0

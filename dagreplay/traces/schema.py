@@ -8,21 +8,14 @@ import re
 from collections.abc import Callable, Mapping
 from difflib import SequenceMatcher
 from functools import cache, lru_cache
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 from msgspec import inspect as types
 
 from dagreplay.traces.reading import RowError
-from graphcore.limits import MAX_TIME_NS, MAX_TOKENS
-from graphcore.units import NS_PER_MS, NS_PER_S
 
-Name = Annotated[str, Meta(min_length=1)]
-Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
-PromptTokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-Milliseconds = Annotated[float, Meta(ge=0, le=MAX_TIME_NS / NS_PER_MS)]
-Seconds = Annotated[float, Meta(ge=0, le=MAX_TIME_NS / NS_PER_S)]
 ABSENT = Raw()
 
 _NULL = Raw(b"null")
@@ -55,17 +48,17 @@ class Schema(Struct, forbid_unknown_fields=True, gc=False):
     """Keys that are easily written for a real one without resembling it."""
 
 
-Row = TypeVar("Row", bound=Schema)
+_Decoded = TypeVar("_Decoded", bound=Schema)
 
 
-class RowDecoder(Generic[Row]):
-    def __init__(self, schema: type[Row], note: Callable[[str], None]) -> None:
+class RowDecoder(Generic[_Decoded]):
+    def __init__(self, schema: type[_Decoded], note: Callable[[str], None]) -> None:
         self._decode = _decoder(schema).decode
         self._schema = schema
         self._note = note
 
-    def __call__(self, text: str | Raw) -> Row:
-        row: Row
+    def __call__(self, text: str | Raw) -> _Decoded:
+        row: _Decoded
         try:
             try:
                 row = self._decode(text)

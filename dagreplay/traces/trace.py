@@ -1,45 +1,22 @@
 """A loaded trace, and the options that shape one."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, TypeAlias
 
 import attrs
 
+from dagreplay.support.basics import PathLike, log
+from dagreplay.support.collector import collector_paused
+from dagreplay.support.keywords import with_keywords
 from dagreplay.traces.inputs import Source, read_inputs
-from dagreplay.traces.reading import MooncakeRows, NestedTimes, Reading, ReadOptions, TimestampUnit
-from graphcore.bulk import collector_paused
+from dagreplay.traces.reading import Reading, ReadOptions
+from graphcore.declaring import stored_as
 from graphcore.errors import InputError, UnreplayableBranchError
 from graphcore.graph import Graph
-from graphcore.transforms import Floors, TraceOptions, apply_options, combined
+from graphcore.transforms import TraceOptions, apply_options, combined
 from graphcore.wording import counted
-
-PathLike: TypeAlias = str | os.PathLike[str]
-log = logging.getLogger("dagreplay")
-
-
-class TransformKeywords(TypedDict, total=False):
-    """The trace options, as keyword arguments."""
-
-    plays: int | None
-    token_scale: float | None
-    max_context: int | None
-    max_idle_s: float | None
-    time_scale: float | None
-    floors: Floors
-    repeat: int | None
-
-
-class TraceKeywords(TransformKeywords, total=False):
-    """The trace options, and those for reading files."""
-
-    block_size: int | None
-    mooncake_rows: MooncakeRows
-    timestamp_unit: TimestampUnit | None
-    nested_times: NestedTimes
-    skip_unreplayable: bool
 
 
 @attrs.frozen(repr=False)
@@ -56,9 +33,12 @@ class Trace:
     files: tuple[Path, ...] = ()
     """What it was read from, so that no output takes the place of one."""
 
-    def transform(self, **options: Unpack[TransformKeywords]) -> "Trace":
+    @with_keywords
+    def transform(self, *, step: TraceOptions) -> "Trace":
         """This trace with the trace options applied, such as `time_scale=0.5` or `floors="roots"`."""
-        step = TraceOptions(**options)
+        return self.after(step)
+
+    def after(self, step: TraceOptions) -> "Trace":
         if step == TraceOptions():
             return self
         with collector_paused():
@@ -92,21 +72,22 @@ class Trace:
 
 def stored_transforms(options: Mapping[str, Any]) -> tuple[TraceOptions, ...]:
     """The steps behind what `Trace.options` wrote."""
-    steps = options.get("transforms") or [{name: options[name] for name in attrs.fields_dict(TraceOptions)}]
-    return tuple(TraceOptions(**step) for step in steps)
+    return tuple(stored_as(TraceOptions, step) for step in options.get("transforms") or [options])
 
 
 TraceLike: TypeAlias = Trace | PathLike | Sequence[PathLike]
 
 
-def load(trace: TraceLike, **options: Unpack[TraceKeywords]) -> Trace:
+@with_keywords
+def load(trace: TraceLike, *, shaping: TraceOptions, read_options: ReadOptions) -> Trace:
     """Read and validate files or folders in any supported format, then apply the trace options.
 
     Raises `InputError`, which names each fault's file and line.
     """
-    rest: dict[str, Any] = dict(options)
-    read_options = ReadOptions(**{name: rest.pop(name) for name in attrs.fields_dict(ReadOptions) if name in rest})
-    TraceOptions(**rest)  # Refuse a bad option before a long read.
+    return loaded_trace(trace, shaping, read_options)
+
+
+def loaded_trace(trace: TraceLike, shaping: TraceOptions, read_options: ReadOptions) -> Trace:
     if not isinstance(trace, Trace):
         reading = Reading(read_options)
         paths = [trace] if isinstance(trace, str | os.PathLike) else trace
@@ -118,7 +99,7 @@ def load(trace: TraceLike, **options: Unpack[TraceKeywords]) -> Trace:
         trace = Trace(graph, sources, read_options, (), tuple(reading.notes.values()), tuple(reading.doubts), files)
     elif attrs.evolve(read_options, skip_unreplayable=False) != ReadOptions():
         raise InputError("Options for reading, such as block_size, apply to files. Pass them when the trace is loaded.")
-    trace = trace.transform(**rest)
+    trace = trace.after(shaping)
     lost = {branch: frozen.unreplayable for branch, frozen in trace.graph.frozen_inputs.items() if frozen.unreplayable}
     if lost and not (read_options.skip_unreplayable or trace.read_options.skip_unreplayable):
         raise UnreplayableBranchError(lost)

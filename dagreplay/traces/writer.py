@@ -5,31 +5,37 @@ import hashlib
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Unpack
 
 import msgspec
 import numpy as np
 from msgspec import Raw
 
-from dagreplay.output import replacing
-from dagreplay.ownership import require_replaceable
-from dagreplay.progress import progress_bar
-from dagreplay.traces.agentic import SCHEMA_NAME, Dependency, Header, Row, Source
-from dagreplay.traces.trace import PathLike, TraceKeywords, TraceLike, load, log
+from dagreplay.support.basics import PathLike, log
+from dagreplay.support.keywords import with_keywords
+from dagreplay.support.output import replacing
+from dagreplay.support.ownership import require_replaceable
+from dagreplay.support.progress import progress_bar
+from dagreplay.traces.formats.agentic import SCHEMA_NAME, AgenticRow, EdgeRow, Header, HeaderSource
+from dagreplay.traces.reading import ReadOptions
+from dagreplay.traces.trace import TraceLike, loaded_trace
 from graphcore.graph import Graph
 from graphcore.prefix_tree import FILE_SCOPE
+from graphcore.transforms import TraceOptions
 from graphcore.units import NS_PER_MS
 from graphcore.wording import counted
 
 _encode = msgspec.json.Encoder().encode
 
 
-def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **options: Unpack[TraceKeywords]) -> Path:
+@with_keywords
+def convert(
+    trace: TraceLike, out: PathLike, *, overwrite: bool = False, shaping: TraceOptions, read_options: ReadOptions
+) -> Path:
     """Write a trace to `out` as agentic Mooncake v2, gzipped if the name ends in .gz.
 
     A journal or branch log keeps its lengths, timing and prefix sharing, and none of its text.
     """
-    loaded = load(trace, **options)
+    loaded = loaded_trace(trace, shaping, read_options)
     loaded.warn_of_estimates()
     graph, path = loaded.graph, Path(out)
     require_replaceable(path, overwrite=overwrite, inputs=loaded.files)
@@ -40,7 +46,7 @@ def convert(trace: TraceLike, out: PathLike, *, overwrite: bool = False, **optio
     digest = hashlib.sha256()
     for play in graph.plays:
         digest.update(_encode([play.id, [(r.id, r.input_length, r.output_length, r.edges) for r in play.requests]]))
-    source = Source("dagreplay", digest.hexdigest())
+    source = HeaderSource("dagreplay", digest.hexdigest())
     header = Header(SCHEMA_NAME, 2, graph.prompts.block_tokens, "local", source)
     with (
         replacing(path) as file,
@@ -62,7 +68,7 @@ def _play_lines(graph: Graph) -> Iterator[Iterator[bytes]]:
 
     def line(index: int, ordinal: int) -> bytes:
         request = graph.requests[index]
-        row = Row(
+        row = AgenticRow(
             request.id,
             graph.plays[ordinal].id,
             request.session_id,
@@ -71,7 +77,7 @@ def _play_lines(graph: Graph) -> Iterator[Iterator[bytes]]:
             request.output_length,
             Raw(_encode(list(chain.from_iterable([span_ids(*span) for span in tree.path(index)])))),
             request.not_before_ns / NS_PER_MS,
-            [Dependency(e.parent, e.trigger, e.delay_ns / NS_PER_MS, e.relation) for e in request.edges],
+            [EdgeRow(e.parent, e.trigger, e.delay_ns / NS_PER_MS, e.relation) for e in request.edges],
             ordinal,
             None if request.recorded_ns is None else request.recorded_ns / NS_PER_MS,
             **(request.carried or {}),  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""One replica's KV cache, kept in runs of blocks so that nothing costs per block.
+"""One replica's KV cache, kept in extents of blocks so that nothing costs per block.
 
 A request releases its blocks last first, so a block is always evicted before the blocks that lead
 to it. What a replica has of a segment is therefore a prefix, and three depths describe it:
@@ -32,13 +32,13 @@ class Copy(Struct, eq=False):
     stored: int
     holders: list[int]
     """The depth to which each request holds it."""
-    device_runs: "list[Run]"
-    host_runs: "list[Run]"
-    """Like `device_runs`, its entries in an LRU, deepest first."""
+    device_extents: "list[Extent]"
+    host_extents: "list[Extent]"
+    """Like `device_extents`, its entries in an LRU, deepest first."""
 
 
-class Run(Struct, eq=False):
-    """Blocks that entered an LRU together. It empties from the top by eviction, from the bottom by use."""
+class Extent(Struct, eq=False):
+    """Blocks `low` to `high` of a copy, which entered an LRU together. Eviction lowers `high`; a hit raises `low`."""
 
     copy: Copy | None
     """None for blocks that nothing can hit again."""
@@ -46,14 +46,14 @@ class Run(Struct, eq=False):
     high: int
 
 
-Path = list[tuple[Segment, int]]
+BlockPath = list[tuple[Segment, int]]
 """A prompt's segments, each with the depth to which the prompt follows it."""
 
 
 class Lease(Struct, eq=False):
     """A request's hold on the leading blocks of its path."""
 
-    path: Path
+    path: BlockPath
     depth: int = 0
 
 
@@ -64,10 +64,10 @@ class BlockCache:
         self.host_used = 0
         self._replica = replica
         self._host_blocks = host_blocks
-        self._device_lru: deque[Run] = deque()
-        self._host_lru: deque[Run] = deque()
+        self._device_lru: deque[Extent] = deque()
+        self._host_lru: deque[Extent] = deque()
 
-    def lookup(self, path: Path) -> tuple[int, int, int]:
+    def lookup(self, path: BlockPath) -> tuple[int, int, int]:
         """How far along a path blocks are held, on the device, and on the device or the host."""
         held = cached = stored = 0
         for segment, end in path:
@@ -115,12 +115,12 @@ class BlockCache:
     def _take(self, copy: Copy, depth: int) -> None:
         if copy.cached > copy.held:
             self.evictable -= min(depth, copy.cached) - copy.held
-            _remove_below(copy.device_runs, depth)
+            _remove_below(copy.device_extents, depth)
         copy.held = depth
         if depth > copy.cached:
             if copy.stored > copy.cached:
                 self.host_used -= min(depth, copy.stored) - copy.cached
-                _remove_below(copy.host_runs, depth)
+                _remove_below(copy.host_extents, depth)
             copy.cached = depth
             if depth > copy.stored:
                 copy.stored = depth
@@ -129,7 +129,7 @@ class BlockCache:
         """Give back a request's blocks. `dead_blocks` are whole ones beyond the lease."""
         self.free += partial_blocks
         if dead_blocks:
-            self._device_lru.append(Run(None, 0, dead_blocks))
+            self._device_lru.append(Extent(None, 0, dead_blocks))
             self.evictable += dead_blocks
         depth, lease.depth = lease.depth, 0
         for segment, _ in reversed(lease.path):
@@ -137,17 +137,19 @@ class BlockCache:
                 continue
             copy = segment.copies[self._replica]
             holders = copy.holders
+            assert segment.start < depth <= copy.held <= copy.cached <= copy.stored, "a held block is never evicted"
             holders.remove(depth)
             if depth == copy.held and depth not in holders:
                 copy.held = max(holders) if holders else segment.start
-                run = Run(copy, copy.held, depth)
-                copy.device_runs.append(run)
-                self._device_lru.append(run)
+                extent = Extent(copy, copy.held, depth)
+                copy.device_extents.append(extent)
+                self._device_lru.append(extent)
                 self.evictable += depth - copy.held
             depth = segment.start
 
     def allocate(self, blocks: int) -> None:
         """Take free blocks, then evict from the old end. The caller has checked that they suffice."""
+        assert blocks <= self.free + self.evictable, "the scheduler checks for room first"
         self.free -= blocks
         if self.free < 0:
             self._evict(-self.free)
@@ -157,53 +159,53 @@ class BlockCache:
     def _evict(self, blocks: int) -> None:
         lru = self._device_lru
         while blocks:
-            run = lru[0]
-            top, copy = run.high, run.copy
-            if top - run.low <= blocks:
-                run.high = lru.popleft().low
-                if run.high == top:
+            extent = lru[0]
+            top, copy = extent.high, extent.copy
+            if top - extent.low <= blocks:
+                extent.high = lru.popleft().low
+                if extent.high == top:
                     continue
             else:
-                run.high -= blocks
-            blocks -= top - run.high
+                extent.high -= blocks
+            blocks -= top - extent.high
             if copy:
-                copy.cached = run.high
+                copy.cached = extent.high
             if self._host_blocks:
-                self._offload(copy, run.high, top)
+                self._offload(copy, extent.high, top)
             elif copy:
-                self._forget_above(copy, run.high)
+                self._forget_above(copy, extent.high)
 
     def _offload(self, copy: Copy | None, low: int, high: int) -> None:
         lru = self._host_lru
         if lru and (young := lru[-1]).copy is copy and young.high > young.low == high:
             young.low = low
         else:
-            lru.append(Run(copy, low, high))
+            lru.append(Extent(copy, low, high))
             if copy:
-                copy.host_runs.append(lru[-1])
+                copy.host_extents.append(lru[-1])
         self.host_used += high - low
         while self.host_used > self._host_blocks:
-            run = lru[0]
-            if dropped := min(run.high - run.low, self.host_used - self._host_blocks):
-                run.high -= dropped
+            extent = lru[0]
+            if dropped := min(extent.high - extent.low, self.host_used - self._host_blocks):
+                extent.high -= dropped
                 self.host_used -= dropped
-                if run.copy:
-                    self._forget_above(run.copy, run.high)
-            if run.high == run.low:
+                if extent.copy:
+                    self._forget_above(extent.copy, extent.high)
+            if extent.high == extent.low:
                 lru.popleft()
 
     def _forget_above(self, copy: Copy, depth: int) -> None:
         copy.stored = depth
         if depth == copy.segment.start:
             del copy.segment.copies[self._replica]
-            copy.device_runs.clear()  # Runs and copies point at each other.
-            copy.host_runs.clear()
+            copy.device_extents.clear()  # Runs and copies point at each other.
+            copy.host_extents.clear()
 
 
-def _remove_below(runs: list[Run], depth: int) -> None:
-    """Emptied runs stay in their LRU until eviction reaches them."""
-    while runs and (run := runs[-1]).low < depth:
-        if run.high > depth:
-            run.low = depth
+def _remove_below(extents: list[Extent], depth: int) -> None:
+    """Emptied extents stay in their LRU until eviction reaches them."""
+    while extents and (extent := extents[-1]).low < depth:
+        if extent.high > depth:
+            extent.low = depth
             return
-        run.low = runs.pop().high
+        extent.low = extents.pop().high

@@ -2,7 +2,7 @@
 
 from graphcore.engine import Release
 from graphcore.record import Record
-from sim.batching.cache import Lease, Path, Segment
+from sim.batching.cache import BlockPath, Lease, Segment
 from sim.batching.fleet import Fleet
 from sim.batching.replica import Replica
 from sim.batching.routers import ROUTERS, CustomRouter, custom
@@ -54,7 +54,7 @@ class Cluster:
             rows.append((now_ns, replica.number, requests - waiting, waiting, held, cache.evictable, cache.host_used))
         return rows
 
-    def _path(self, index: int, prompt_tokens: int) -> Path:
+    def _path(self, index: int, prompt_tokens: int) -> BlockPath:
         """The prompt's whole blocks. One belongs to the segment in which its last token lies."""
         ours, theirs = self._config.block_tokens, self._prompts.block_tokens
         path = []

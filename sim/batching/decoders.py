@@ -9,7 +9,7 @@ from heapq import heapify, heappop, heappush
 
 from sim.batching.sequence import Sequence
 
-NEVER = 2**62
+NO_STEP = 2**62
 
 
 class Decoders:
@@ -17,7 +17,7 @@ class Decoders:
         self.count = 0
         self.step = 0
         """How many steps have been applied."""
-        self.finish_step = NEVER
+        self.finish_step = NO_STEP
         """The step count at which the next one is done."""
         self._offset_sum = 0
         self._block_tokens = block_tokens
@@ -52,7 +52,7 @@ class Decoders:
         self._offset_sum -= offset
         del self._phases[bisect_left(self._phases, -offset % self._block_tokens)]
         del self._by_admission[sequence]
-        self.finish_step = self._by_last_step[0][0] if self.count else NEVER
+        self.finish_step = self._by_last_step[0][0] if self.count else NO_STEP
         sequence.step_offset, sequence.computed = None, offset + self.step
         sequence.length = sequence.computed + 1
         return sequence

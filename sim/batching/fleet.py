@@ -1,6 +1,6 @@
 """What can be known of all replicas at once: their load, and where a prefix is cached."""
 
-from sim.batching.cache import Path
+from sim.batching.cache import BlockPath
 from sim.batching.replica import Replica
 
 
@@ -14,22 +14,24 @@ class Fleet:
         """The prompts of those requests."""
         self.prefilling: dict[Replica, None] = {}
 
-    def stored_blocks(self, number: int, path: Path, now_ns: int) -> int:
+    def stored_blocks(self, number: int, path: BlockPath, now_ns: int) -> int:
         """The leading blocks of a path that one replica has, on its device or its host."""
         replica = self.replicas[number]
         replica.catch_up(now_ns)
         return replica.cache.lookup(path)[2]
 
     def refresh_growth(self, now_ns: int, asker: int = 0) -> None:
-        """After this a copy's depths can only be too high, so they serve as bounds.
+        """Brings prefilling replicas up to date.
 
-        Replicas start their steps in order, so those before the one that asks have started this instant's.
+        Any other replica can only have lost blocks since its last update, so its stored depth is a safe upper
+        bound. At one instant replicas start their steps in order of number, so those before `asker` have
+        already started theirs.
         """
         for replica in self.prefilling:
             replica.catch_up(now_ns + (replica.number < asker))
 
-    def deepest_elsewhere(self, number: int, path: Path, low: int, high: int, now_ns: int) -> int:
-        """The furthest that another replica has a path, kept between `low` and `high`."""
+    def deepest_elsewhere(self, number: int, path: BlockPath, low: int, high: int, now_ns: int) -> int:
+        """How many leading blocks of a path the best other replica has, but at least `low` and at most `high`."""
         best = low
         for segment, end in reversed(path):
             if end > high:

@@ -9,6 +9,7 @@ import attrs
 
 from graphcore.errors import InputError
 from graphcore.graph import Request
+from graphcore.sticky import SessionHomes
 from sim.batching.fleet import Fleet
 from sim.batching.sequence import Sequence
 from sim.config import Batching
@@ -65,11 +66,11 @@ def least_loaded(config: Batching, fleet: Fleet) -> Router:
 
 
 def sticky_sessions(config: Batching, fleet: Fleet) -> Router:
-    homes: dict[tuple[str, str], int] = {}
+    homes = SessionHomes(config.replicas)
 
     def route(sequence: Sequence, now_ns: int) -> int:
         record = sequence.release.record
-        return homes.setdefault((record.play_id, record.session_id), len(homes) % config.replicas)
+        return homes.of(record.play_id, record.session_id)
 
     return route
 
@@ -85,7 +86,7 @@ def prefix_aware(config: Batching, fleet: Fleet) -> Router:
         for segment, end in reversed(sequence.lease.path):
             if weight * lightest - end * block_tokens > best[0]:
                 break
-            # Catching up can only lower a copy's depth, so only a replica that might win needs it.
+            # Stored depths are upper bounds, so only a replica that would win on its bound is brought up to date.
             hopes = [
                 (weight * loads[number] - min(copy.stored, end) * block_tokens, loads[number], number)
                 for number, copy in segment.copies.items()

@@ -8,7 +8,7 @@ from graphcore.engine import Release
 from sim.batching.cache import Lease
 
 
-class Host(Protocol):
+class StepCounter(Protocol):
     def steps_ended_by(self, now_ns: int) -> int: ...
 
 
@@ -20,7 +20,7 @@ class Sequence(Struct, eq=False):
     length: int
     """The prompt plus the tokens emitted. Like `computed`, it is stale while `step_offset` is set."""
     queued_at_ns: int
-    replica: Host | None = None
+    replica: StepCounter | None = None
     computed: int = 0
     step_offset: int | None = None
     """While it decodes: tokens computed, less its replica's step count."""

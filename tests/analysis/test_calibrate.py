@@ -19,7 +19,7 @@ def hide_what_real_servers_hide():
     simulated = dagreplay.load_run("run")
     records, manifest = simulated.read_records(), simulated.manifest
     with writing_run(dagreplay.Trace(simulated.graph), "live", "run", overwrite=True) as writer:
-        writer.begin(manifest.origin_perf_ns, manifest.options, {"description": "live", "endpoints": [{}]}, [])
+        writer.begin(manifest.origin_perf_ns, manifest.replay, {}, {"description": "live", "endpoints": [{}]}, [])
         for record in records:
             writer.add(simulated.graph.index_of[record.request_id], replace(record, **hidden, replica=0))
         writer.finish(manifest.ending(), None)

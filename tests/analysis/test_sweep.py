@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dagreplay
-from dagreplay.planning.search import find_edge
+from dagreplay.capacity.search import find_edge
 from tests.support.processes import line_count, started, wait_until
 from tests.support.traces import FIXTURE, synthetic
 

@@ -40,11 +40,11 @@ def test_a_recorded_tool_using_agent_replays_with_identical_inputs(llama):
     pytest.importorskip("openai")
     from examples.tool_agent import run_agent
 
-    with llama_server(*llama, slots=1) as url:
-        with dagreplay.record(url, "agent.db") as proxy:
-            sent = run_agent(f"{proxy.url}/v1", "smol")
-        with dagreplay.record(url, "replay.db") as witness:
-            run = dagreplay.run("agent.db", "run", url=witness.url, lanes=1)
+    with llama_server(*llama, slots=1) as url, dagreplay.record(url, "agent.db") as proxy:
+        sent = run_agent(f"{proxy.url}/v1", "smol")
+    # A new server, so that the same calls meet the same cache and greedy decoding repeats itself.
+    with llama_server(*llama, slots=1) as url, dagreplay.record(url, "replay.db") as witness:
+        run = dagreplay.run("agent.db", "run", url=witness.url, lanes=1)
 
     def inputs(journal):
         bodies = (json.loads(call.body()) for call in dagreplay.load(journal).graph.recorded.values())
@@ -55,4 +55,4 @@ def test_a_recorded_tool_using_agent_replays_with_identical_inputs(llama):
     assert any(message["role"] == "tool" for message in sent[-1])
     verdicts = dagreplay.compare("agent.db", run).to_dict()["outputs"][0]["verdicts"]
     assert (run.exit_code, len(run.graph.plays), len(verdicts)) == (0, 1, len(sent))
-    assert set(verdicts.values()) <= {"same", "different"}
+    assert set(verdicts.values()) == {"same"}

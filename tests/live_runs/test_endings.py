@@ -1,6 +1,7 @@
 import os
 import resource
 import signal
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -108,8 +109,15 @@ def test_the_open_file_limit_is_raised_or_the_need_is_named(hard_limit, code):
         assert (process.wait(), "ulimit -n" in process.stderr.read()) == (code, bool(code))
 
 
+@linux_only
 def test_a_late_client_says_so_and_names_the_remedy():
-    run = dagreplay.simulate(synthetic("chains --plays 1"), "run", server="fixed", settings={"client.prepare_ms": 50})
-    assert "--workers" not in repr(run)
-    run.manifest.mode = "live"
-    assert "--workers" in repr(run)
+    trace = write_trace(row("a"), row("late", edge("a", 1000)))
+    with referee() as server, started("run", trace, "--out", "run", "--url", server.url) as process:
+        wait_until(lambda: line_count("run/records.jsonl"))
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(1.2)
+        process.send_signal(signal.SIGCONT)
+        assert "The client was a bottleneck" in (summary := process.stdout.read())
+    assert "--workers" in summary
+    slow_model = dagreplay.simulate(trace, server="fixed", settings={"client.prepare_ms": 50})
+    assert "--workers" not in repr(slow_model)

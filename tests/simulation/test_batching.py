@@ -9,10 +9,12 @@ from tests.support.step_model import run_steps
 from tests.support.traces import MS, edge, records_of, row, synthetic, write_trace
 
 SIMPLE_STEP = {"prefill_ms": 20, "decode_ms": 10}
+TRIGGERS = ("completion", "completion", "dispatch")
 
 
 def random_workload(chance):
     trace_block, rows, histories = chance.choice([2, 4, 6]), [], [[]]
+    new_play_share = chance.choice([0.2, 0.5, 1])
     for number in range(chance.randint(2, 25)):
         base = chance.choice(histories)
         ids = [
@@ -21,12 +23,19 @@ def random_workload(chance):
         ] or [0]
         histories.append(ids)
         tokens = len(ids) * trace_block - chance.choice([0, chance.randrange(trace_block)])
-        name = f"r{number:02}"
+        play = [] if chance.random() < new_play_share else [r for r in rows if r["play_id"] == rows[-1]["play_id"]]
+        # Most delays are 0, so that a completion and the arrival that it releases tie.
+        waits = [
+            edge(parent["request_id"], chance.choice([0, 0, 0, 3, 10]), "spawn", chance.choice(TRIGGERS))
+            for parent in chance.sample(play, min(len(play), chance.randint(1, 2)))
+        ]
         rows.append(
             row(
-                name,
-                play=name,
-                floor=chance.randint(0, 150) * bool(number),
+                f"r{number:02}",
+                *waits,
+                play=play[0]["play_id"] if play else f"p{number:02}",
+                session=chance.choice("aab"),
+                floor=chance.randint(0, 150) * bool(number and not play),
                 ids=ids,
                 tokens=tokens,
                 output=chance.choice([0, 1, 3, 20, 45]),
@@ -57,12 +66,11 @@ def random_workload(chance):
 @given(st.randoms(use_true_random=True))
 def test_the_fast_model_equals_the_step_by_step_model(chance):
     rows, trace_block, config = random_workload(chance)
-    run = dagreplay.simulate(write_trace(*rows, block_size=trace_block), "run", server=config, overwrite=True)
-    arrivals = sorted(
-        ((run.manifest.origin_perf_ns + item["not_before_ms"] * MS, item) for item in rows), key=lambda pair: pair[0]
-    )
-    records = records_of("run")
-    for request_id, expected in run_steps(arrivals, trace_block, config).items():
+    lanes, trace = chance.choice([None, 1, 3, 6]), write_trace(*rows, block_size=trace_block)
+    run = dagreplay.simulate(trace, "run", server=config, lanes=lanes, overwrite=True)
+    records, results = records_of("run"), run_steps(rows, lanes, run.manifest.origin_perf_ns, trace_block, config)
+    assert results.keys() == records.keys()
+    for request_id, expected in results.items():
         assert {field: records[request_id][field] for field in expected} == expected, (request_id, config)
 
 

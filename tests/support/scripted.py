@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import attrs
 from aiohttp import web
 
-from dagreplay.service import Service
+from dagreplay.support.service import Service
 
 
 @attrs.frozen

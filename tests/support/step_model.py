@@ -181,21 +181,61 @@ class Cluster:
         }[self.config["router"]]
 
 
-def run_steps(arrivals, trace_block, config):
-    """`arrivals` are (time, trace row), in order of dispatch. Returns the fields that each record should have."""
-    cluster, results = Cluster(config), {}
-    pending = deque(arrivals)
-    while times := [r.end_ns for r in cluster.replicas if r.end_ns] + [at_ns for at_ns, _ in list(pending)[:1]]:
-        now_ns = min(times)
+class Client:
+    """Sends each row when it is due, so that arrivals depend on this model's own completions."""
+
+    def __init__(self, rows, lanes, origin_ns):
+        self.rows, self.results, self.due_ns = rows, {}, {}
+        plays = {}
+        for item in rows:
+            plays.setdefault(item["play_id"], []).append(item)
+        self.queue, self.running = deque(plays.values()), []
+        for _ in range(min(lanes or len(plays), len(plays))):
+            self.admit(origin_ns + (0 if lanes else self.queue[0][0]["not_before_ms"] * MS))
+
+    def admit(self, at_ns):
+        """In these traces a play's first row is its only root, and the others have no floor."""
+        self.running.append(self.queue.popleft())
+        self.due_ns[self.running[-1][0]["request_id"]] = at_ns
+
+    def event_ns(self, request_id, trigger):
+        return self.results.get(request_id, {}).get("start_perf_ns" if trigger == "dispatch" else "end_perf_ns")
+
+    def next_row(self, now_ns):
+        """The earliest deadline and its row, or None."""
+        for play in list(self.running):
+            if all(self.event_ns(item["request_id"], "completion") for item in play):
+                self.running.remove(play)
+                if self.queue:
+                    self.admit(now_ns)
+        waiting = []
+        for position, item in enumerate(self.rows):
+            events_ns = [self.event_ns(wait["request_id"], wait["trigger"]) for wait in item["dependencies"]]
+            if events_ns and all(events_ns):
+                delays_ns = (wait["delay_ms"] * MS for wait in item["dependencies"])
+                self.due_ns[item["request_id"]] = max(map(sum, zip(events_ns, delays_ns, strict=True)))
+            if item["request_id"] in self.due_ns and item["request_id"] not in self.results:
+                waiting.append((self.due_ns[item["request_id"]], position, item))
+        return min(waiting, default=None)
+
+
+def run_steps(rows, lanes, origin_ns, trace_block, config):
+    """Returns the fields that each record should have."""
+    cluster, client, now_ns = Cluster(config), Client(rows, lanes, origin_ns), origin_ns
+    while True:
         for replica in cluster.replicas:
             if replica.end_ns == now_ns:
                 replica.end_step(now_ns)
-        while pending and pending[0][0] == now_ns:
-            job = Job(pending.popleft()[1], trace_block, config["block_tokens"])
-            job.queued_at_ns, job.result["replica"] = now_ns, cluster.route(job)
+        while (upcoming := client.next_row(now_ns)) and upcoming[0] == now_ns:
+            job = Job(upcoming[2], trace_block, config["block_tokens"])
+            job.queued_at_ns = job.result["start_perf_ns"] = now_ns
+            job.result["replica"] = cluster.route(job)
             cluster.replicas[job.result["replica"]].waiting.append(job)
-            results[job.id] = job.result
+            client.results[job.id] = job.result
         for replica in cluster.replicas:
             if replica.end_ns is None and (replica.running or replica.waiting):
                 replica.start_step(now_ns)
-    return results
+        times_ns = [replica.end_ns for replica in cluster.replicas if replica.end_ns] + list(upcoming or ())[:1]
+        if not times_ns:
+            return client.results
+        now_ns = min(times_ns)

@@ -87,7 +87,7 @@ def test_a_call_without_ids_keeps_its_place_in_time_across_a_seam():
 
 
 def test_a_play_past_the_limit_of_forks_is_refused(monkeypatch):
-    monkeypatch.setattr("dagreplay.traces.weka.streams.MAX_FORKS", 5)
+    monkeypatch.setattr("dagreplay.traces.formats.weka.streams.MAX_FORKS", 5)
     with pytest.raises(dagreplay.InputError, match=r"play\.json:1: play 'w' is too tangled"):
         lowered(*(call(turn, [1, 10 + turn]) for turn in range(9)))
 

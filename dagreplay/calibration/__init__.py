@@ -1,0 +1,1 @@
+"""Fits a server file to measured runs."""

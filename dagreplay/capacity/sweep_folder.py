@@ -1,0 +1,87 @@
+"""The files of a sweep folder."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from dagreplay.capacity.options import Axis
+from dagreplay.capacity.rows import PointRow
+from dagreplay.support.output import replacing
+from dagreplay.support.ownership import REPORT, SWEEP_FILES, OutputFolder, is_report
+from graphcore.errors import InputError
+
+FORMAT_VERSION = 1
+SWEEP_MANIFEST, POINTS, CSV = SWEEP_FILES
+Values = dict[str, Any]
+
+
+class SweepManifest(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    dagreplay_version: str
+    trace_digest: str
+    plays: int
+    options: dict[str, Any]
+    server: dict[str, Any]
+    targets: dict[str, float | None]
+    vary: dict[str, list[Any]]
+    find: Axis | None
+    cautions: list[str] = []
+    complete: bool = False
+    points: list[Values] = []
+    """Those that the table holds, in its order."""
+
+
+class StoredPoint(Struct):
+    """One line of points.jsonl, which is what lets a sweep resume."""
+
+    values: Values
+    row: PointRow
+
+
+def point_key(values: Values) -> bytes:
+    return msgspec.json.encode(values, order="sorted")
+
+
+def read_points(folder: Path) -> dict[bytes, StoredPoint]:
+    content = (folder / POINTS).read_bytes() if (folder / POINTS).exists() else b""
+    try:
+        points = msgspec.json.Decoder(StoredPoint).decode_lines(content[: content.rfind(b"\n") + 1])
+    except msgspec.DecodeError as error:
+        raise InputError(f"{folder / POINTS}: is damaged ({error}). Start again with --overwrite.") from None
+    return {point_key(point.values): point for point in points}
+
+
+def read_manifest(folder: Path) -> SweepManifest:
+    try:
+        manifest = msgspec.json.decode((folder / SWEEP_MANIFEST).read_bytes(), type=SweepManifest)
+    except (OSError, msgspec.DecodeError) as error:
+        raise InputError(f"{folder}: not a readable sweep folder ({error}). Name the --out of a sweep.") from None
+    if manifest.format_version != FORMAT_VERSION:
+        raise InputError(f"{folder}: has format version {manifest.format_version}. Upgrade dagreplay.")
+    return manifest
+
+
+def prepare_folder(out: OutputFolder, manifest: SweepManifest, *, overwrite: bool, has_python: bool) -> None:
+    folder = out.path
+    if (folder / REPORT).exists() and not is_report(folder / REPORT):
+        raise InputError(f"{folder / REPORT} is not a dagreplay report, so it is never replaced. Choose another --out.")
+    if overwrite:
+        out.clear()
+    elif out.holds_earlier_work():
+        earlier = read_manifest(folder)
+        basis = ("dagreplay_version", "trace_digest", "options", "server", "targets")
+        changed = [name for name in basis if getattr(earlier, name) != getattr(manifest, name)]
+        if changed or has_python:
+            why = f"another {changed[0].replace('_', ' ')}" if changed else "a Python function that may have changed"
+            raise InputError(f"{folder} holds a sweep with {why}. Choose another --out, or pass --overwrite.")
+    kept = list(read_points(folder).values())
+    write_manifest(folder, manifest)
+    with replacing(folder / POINTS) as file:  # Rewritten, in case its last line was torn.
+        file.write(msgspec.json.Encoder().encode_lines(kept))
+
+
+def write_manifest(folder: Path, manifest: SweepManifest) -> None:
+    with replacing(folder / SWEEP_MANIFEST) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")

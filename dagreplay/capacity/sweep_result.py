@@ -1,0 +1,136 @@
+"""A sweep, opened."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import msgspec
+
+from dagreplay.capacity.answers import Answer, answers, lanes_of, more_plays
+from dagreplay.capacity.options import Axis, Targets
+from dagreplay.capacity.rows import TARGET_COLUMNS, PointRow
+from dagreplay.capacity.sweep_folder import POINTS, SweepManifest, point_key, read_manifest, read_points
+from dagreplay.runs.summary import AT_LEAST, FLOOR_BOUND_SHARE
+from dagreplay.support.basics import PathLike
+from dagreplay.support.display import Displayable, Table, format_duration, format_ms, format_number, format_share
+from graphcore.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
+    from plotly.graph_objects import Figure
+
+
+class Sweep(Displayable):
+    """The result of `sweep` or `load_sweep`."""
+
+    def __init__(self, folder: Path, manifest: SweepManifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.keys = [*manifest.vary, *([manifest.find] if manifest.find else [])]
+        self.targets = msgspec.convert(manifest.targets, Targets)
+        stored = read_points(folder)
+        if manifest.complete and (lost := sum(point_key(values) not in stored for values in manifest.points)):
+            raise InputError(f"{folder} is damaged: {POINTS} lacks {lost:,} of its points. Run the sweep again.")
+        # A sweep that was killed never listed its points in the manifest, so all stored ones are shown.
+        listed = [key for key in map(point_key, manifest.points) if key in stored] if manifest.points else stored
+        self.points = [stored[key] for key in listed if stored[key].values.keys() == set(self.keys)]
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """Each point's values and results as plain data."""
+        columns = [name for name in PointRow.__struct_fields__ if self.targets or name not in TARGET_COLUMNS]
+        return [point.values | {name: getattr(point.row, name) for name in columns} for point in self.points]
+
+    @cached_property
+    def table(self) -> "pl.DataFrame":
+        """A row for each point, as in sweep.csv."""
+        import polars as pl
+
+        return pl.DataFrame(self.rows, infer_schema_length=None, strict=False)
+
+    @property
+    def axis(self) -> Axis | None:
+        """What the answers are counted in."""
+        return self.manifest.find or (
+            "lanes" if "lanes" in self.keys else "replicas" if "replicas" in self.keys else None
+        )
+
+    @property
+    def answers(self) -> list[Answer]:
+        """The most lanes or fewest replicas that meet the targets, for each combination of the other keys."""
+        return answers(self.points, self.axis, self.manifest) if self.targets and self.axis else []
+
+    @property
+    def exit_code(self) -> int:
+        return int(not self.manifest.complete or any(point.row.status != "ok" for point in self.points))
+
+    def plot(self) -> "Figure":
+        from dagreplay.reporting.sweep_figures import sweep_figure
+
+        return sweep_figure(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        answers = [attrs.asdict(answer) for answer in self.answers]
+        return {"folder": str(self.folder), "complete": self.manifest.complete, "points": self.rows, "answers": answers}
+
+    def tables(self) -> list[Table]:
+        answered = [Table(notes=[answer.text for answer in self.answers])] if self.answers else []
+        return [self.points_table(), *answered]
+
+    def points_table(self) -> Table:
+        columns = {
+            "duration_s": ("duration", format_duration),
+            "requests_per_s": ("req/s", format_number),
+            "ttft_p90_ms": ("TTFT p90", format_ms),
+            "itl_p90_ms": ("ITL p90", format_ms),
+            "play_time_p90_s": ("play p90", format_duration),
+            "cache_reuse": ("reuse", format_share),
+            **(
+                {"goodput_per_s": ("goodput", format_number), "attainment": ("met", format_share)}
+                if self.targets
+                else {}
+            ),
+        }
+        rows = [
+            (
+                *(str(point.values[key]) for key in self.keys),
+                *(
+                    AT_LEAST * (name in point.row.lower_bounds.split()) + show(getattr(point.row, name))
+                    for name, (_, show) in columns.items()
+                ),
+                _remark(point.row),
+            )
+            for point in self.points
+        ]
+        header = (*self.keys, *(title for title, _ in columns.values()), "")
+        return Table(
+            title=f"Sweep in {self.folder}",
+            header=header,
+            rows=rows,
+            notes=self._notes(),
+            optional=("duration", "play p90", "reuse", "req/s", "ITL p90", "goodput"),
+        )
+
+    def _notes(self) -> list[str]:
+        notes = [] if self.manifest.complete else ["INCOMPLETE: run the same command with this --out to resume."]
+        notes += self.manifest.cautions
+        notes += dict.fromkeys(point.row.error for point in self.points if point.row.error)
+        if lanes := [lanes_of(point, self.manifest) for point in self.points if point.row.underloaded]:
+            notes.append(
+                "Underloaded points have fewer than twice as many plays as lanes. "
+                f"{more_plays(max(lanes), self.manifest)}"
+            )
+        if any((point.row.floor_gated_share or 0) > FLOOR_BOUND_SHARE for point in self.points):
+            notes.append("The recording sets the pace of some points. To let the server set it, use --floors roots.")
+        return notes
+
+
+def _remark(row: PointRow) -> str:
+    if row.status != "ok":
+        return row.status
+    return "underloaded" if row.underloaded else {True: "meets", False: "misses", None: ""}[row.meets_targets]
+
+
+def load_sweep(folder: PathLike) -> Sweep:
+    """Open a sweep's folder, finished or not."""
+    return Sweep(Path(folder), read_manifest(Path(folder)))

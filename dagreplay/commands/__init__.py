@@ -1,0 +1,1 @@
+"""The commands that compose several layers. Each is also the public function of that name."""

@@ -1,0 +1,185 @@
+"""`run`: a trace against real endpoints, into a run folder."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import msgspec
+
+from dagreplay.runs.layout import OUTPUTS, Output
+from dagreplay.runs.run import Run
+from dagreplay.runs.writer import RunWriter, check_folder, writing_run
+from dagreplay.support.basics import PathLike, log
+from dagreplay.support.display import format_duration
+from dagreplay.support.interrupts import DeferredStop, deferred_signals
+from dagreplay.support.keywords import with_keywords
+from dagreplay.support.progress import Progress, progress_bar
+from dagreplay.traces.reading import ReadOptions
+from dagreplay.traces.trace import Trace, TraceLike, loaded_trace
+from graphcore.errors import InputError
+from graphcore.graph import Graph
+from graphcore.options import ReplayOptions
+from graphcore.record import Record
+from graphcore.shape import shortest_duration_ns
+from graphcore.transforms import TraceOptions
+from graphcore.units import NS_PER_S
+from graphcore.wording import counted
+from live.address import Address
+from live.credentials import Redactor, split_credentials
+from live.frozen import FrozenReply
+from live.job import Job
+from live.options import LiveOptions
+from live.plan import Plan
+from live.pool import run_on_workers
+from live.preflight import preflight
+from live.runtime import raise_open_file_limit, run_loop
+from live.single import run_here
+from live.transport import make_redactor
+
+_FILES_BESIDE_SOCKETS = 64
+_POLL_S = 0.1
+
+
+@with_keywords
+def run(
+    trace: TraceLike,
+    out: PathLike | None = None,
+    *,
+    overwrite: bool = False,
+    live: LiveOptions,
+    replay: ReplayOptions,
+    shaping: TraceOptions,
+    read_options: ReadOptions,
+) -> Run:
+    """Replay a trace against OpenAI-compatible endpoints, and write the run to `out`.
+
+    It blocks until the run is over, in a notebook too. Failed requests raise nothing: see the result's `exit_code`.
+    """
+    stored_options = _without_secrets(live)
+    check_folder(out, overwrite=overwrite)
+    loaded = loaded_trace(trace, shaping, read_options)
+    _check_frozen(loaded, live)
+    _check_open_files(loaded.graph, replay, live)
+    with deferred_signals() as stop:
+        plan = run_loop(_interruptible_preflight(loaded.graph, live, stop))
+        stop.raise_if_signalled()
+        assert plan is not None
+        with writing_run(loaded, "live", out, overwrite=overwrite) as writer:
+            _announce(loaded.graph, plan, replay.lanes)
+            with progress_bar("Running", len(loaded.graph.requests)) as show:
+                ending = (run_here if live.workers == 1 else run_on_workers)(
+                    Job(loaded.graph, plan, replay),
+                    _FolderRecorder(writer, loaded.graph, make_redactor(live), show, stop.reason),
+                    lambda origin_ns: writer.begin(origin_ns, replay, stored_options, _describe(plan), plan.notes),
+                )
+            result = Run(writer.folder, writer.finish(ending, stop.signalled))
+    stop.raise_if_signalled(result)
+    return result
+
+
+@attrs.frozen
+class _FolderRecorder:
+    writer: RunWriter
+    graph: Graph
+    redactor: Redactor
+    show: Progress
+    stop_reason: Callable[[], str | None]
+
+    def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
+        if replies:
+            self.writer.append(OUTPUTS, [self._output(reply) for reply in replies])
+        for index, record in records:
+            if (frozen := self.graph.requests[index].frozen) and frozen.lengths_estimated:
+                record.input_length = record.output_length = None
+            self.writer.add(index, record)
+        self.writer.flush()
+        self.show(self.writer.tally.count)
+
+    def _output(self, reply: FrozenReply) -> Output:
+        request = self.graph.requests[reply.index]
+        assert request.frozen
+        call = self.graph.recorded[request.frozen.key]
+        # Both sides lose the same secrets, so that equal outputs stay equal.
+        outputs = call.output and self.redactor.reply(call.output), self.redactor.reply(reply.output)
+        return Output(request.id, call.digest, request.model, reply.model, *outputs)
+
+
+def _without_secrets(live: LiveOptions) -> dict[str, Any]:
+    stored = attrs.asdict(live)
+    masked, _ = split_credentials(live.extra_body, mask=True)
+    try:
+        msgspec.json.encode(live.extra_body)
+    except TypeError as error:
+        raise InputError(f"--extra-body is not JSON: {error}.") from None
+    text = msgspec.json.encode(masked).decode()
+    hidden = make_redactor(live).reply(text)
+    return stored | {
+        "urls": [str(Address.parse(url)) for url in live.urls],
+        "headers": list(live.headers),
+        "extra_body": masked if hidden == text else hidden,
+    }
+
+
+def _check_frozen(trace: Trace, live: LiveOptions) -> None:
+    frozen = trace.graph.frozen_inputs.values()
+    if not frozen:
+        return
+    if any(step.token_scale not in (None, 1) for step in trace.transforms):
+        raise InputError("Frozen inputs are sent as they are, so --token-scale cannot apply. Convert the trace first.")
+    if any((step.repeat or 1) > 1 for step in trace.transforms):
+        raise InputError(
+            "Copies of a frozen input are the same bytes, so the server would answer them from its cache. To repeat "
+            "a recording's shape with fresh prompts, run dagreplay convert on it first, and --repeat that."
+        )
+    if any(item.key not in trace.graph.recorded and not item.unreplayable for item in frozen):
+        raise InputError("A run folder keeps no recorded inputs. Replay the journal or branch log itself.")
+    if any(value is not None for value in live.extra_body.values()):
+        log.warning("--extra-body is not added to frozen inputs.")
+
+
+def _check_open_files(graph: Graph, replay: ReplayOptions, live: LiveOptions) -> None:
+    limit = raise_open_file_limit()
+    first_ns = min(play.lead.not_before_ns for play in graph.plays)
+    together = sum(play.lead.not_before_ns == first_ns for play in graph.plays)
+    at_once = min(replay.lanes, len(graph.plays)) if replay.lanes else together
+    needed = -(-at_once // live.workers) + _FILES_BESIDE_SOCKETS
+    if limit is not None and needed > limit:
+        raise InputError(
+            f"{at_once:,} plays start at once, which needs {needed:,} open files, but the limit is {limit:,}. "
+            f"Raise it with ulimit -n {2 * needed}, add --workers, or use fewer --lanes."
+        )
+
+
+async def _interruptible_preflight(graph: Graph, live: LiveOptions, stop: DeferredStop) -> Plan | None:
+    task = asyncio.create_task(preflight(graph, live))
+    while not task.done():
+        await asyncio.wait([task], timeout=_POLL_S)
+        if stop.signalled:
+            return None
+    return task.result()
+
+
+def _announce(graph: Graph, plan: Plan, lanes: int | None) -> None:
+    for note in plan.notes:
+        log.warning(note)
+    estimated = "about " if any(frozen.lengths_estimated for frozen in graph.frozen_inputs.values()) else ""
+    log.info(
+        f"Replaying {counted(len(graph.requests), 'request')} in {counted(len(graph.plays), 'play')}: "
+        f"{estimated}{sum(r.input_length for r in graph.requests):,} tokens in, "
+        f"{sum(r.output_length for r in graph.requests):,} out. "
+        f"It will take at least {format_duration(shortest_duration_ns(graph, lanes) / NS_PER_S)}."
+    )
+
+
+def _describe(plan: Plan) -> dict[str, Any]:
+    endpoints = [
+        {
+            "url": str(target.address),
+            "models": {name: {**attrs.asdict(m), "dialect": m.dialect.name} for name, m in target.models.items()},
+        }
+        for target in plan.targets
+    ]
+    models = dict.fromkeys(served.name for target in plan.targets for served in target.models.values())
+    where = ", ".join(str(target.address) for target in plan.targets)
+    return {"description": f"{', '.join(models)} at {where}" if models else where, "endpoints": endpoints}

@@ -1,0 +1,60 @@
+"""`simulate`: a trace on a server model, into a run folder."""
+
+from dagreplay.runs.layout import REPLICAS
+from dagreplay.runs.run import Run
+from dagreplay.runs.writer import check_folder, writing_run
+from dagreplay.server_files.loading import ServerOptions
+from dagreplay.server_files.writing import describe
+from dagreplay.support.basics import PathLike, log
+from dagreplay.support.collector import collector_paused
+from dagreplay.support.interrupts import deferred_signals
+from dagreplay.support.keywords import with_keywords
+from dagreplay.support.progress import progress_bar
+from dagreplay.traces.reading import ReadOptions
+from dagreplay.traces.trace import TraceLike, loaded_trace
+from graphcore.options import ReplayOptions
+from graphcore.transforms import TraceOptions
+from sim.driver import ORIGIN_NS, simulate_graph
+
+
+@with_keywords
+def simulate(
+    trace: TraceLike,
+    out: PathLike | None = None,
+    *,
+    overwrite: bool = False,
+    deployment: ServerOptions,
+    replay: ReplayOptions,
+    shaping: TraceOptions,
+    read_options: ReadOptions,
+) -> Run:
+    """Replay a trace on a simulated server, and write the run to `out` (by default, a new folder under runs/).
+
+    `server` is a preset, a model's name, a TOML file, a mapping of its keys, or a function from a
+    `Request` to a `Latency`. `settings` changes its keys, as in `{"replicas": 8, "step.base_ms": 5}`;
+    `router` may be a function from a `Request` and the `ReplicaView`s to one of them.
+    """
+    scenario = deployment.scenario()
+    check_folder(out, overwrite=overwrite)
+    with collector_paused():
+        loaded = loaded_trace(trace, shaping, read_options)
+        loaded.warn_of_estimates()
+        warnings = scenario.check(loaded.graph)
+        for warning in warnings:
+            log.warning(warning)
+        with (
+            deferred_signals() as stop,
+            writing_run(loaded, "sim", out, overwrite=overwrite) as writer,
+            progress_bar("Simulating", len(loaded.graph.requests)) as show,
+        ):
+            writer.begin(ORIGIN_NS, replay, {}, describe(scenario), warnings)
+
+            def poll() -> str | None:
+                show(writer.tally.count)
+                return stop.reason()
+
+            simulated = simulate_graph(loaded.graph, scenario, replay, writer.add, poll)
+            writer.append(REPLICAS, simulated.samples)
+            result = Run(writer.folder, writer.finish(simulated.ending, stop.signalled))
+    stop.raise_if_signalled(result)
+    return result

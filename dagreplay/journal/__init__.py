@@ -1,0 +1,1 @@
+"""The SQLite file of frozen inputs, and how it is written."""

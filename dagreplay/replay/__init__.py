@@ -1,1 +1,0 @@
-"""The commands that replay a trace: simulate, run and demo."""

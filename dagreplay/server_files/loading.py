@@ -1,0 +1,144 @@
+"""Reads a preset or a server file, with settings laid over it."""
+
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeAlias, get_args
+
+import attrs
+import msgspec
+
+from dagreplay.support.basics import PathLike
+from graphcore.declaring import declared
+from graphcore.errors import InputError
+from sim.config import Batching, ClientDelays, RouterName, ServerConfig, Step
+from sim.latency import LatencyModel
+from sim.presets import DEFAULT_PRESET, PRESETS
+from sim.scenario import Scenario
+
+ServerLike: TypeAlias = PathLike | Mapping[str, Any] | LatencyModel | None
+"""A preset's or a model's name, a TOML file, its keys as a mapping, or a latency function."""
+Settings: TypeAlias = Mapping[str, Any]
+
+_MODELS: dict[str, type[ServerConfig]] = {model.__struct_config__.tag: model for model in get_args(ServerConfig)}
+_SECTIONS = {"step": Step, "client": ClientDelays}
+
+
+def load_scenario(server: ServerLike, settings: Settings | None = None, *, option: str = "--set") -> Scenario:
+    latency = server if callable(server) else None
+    name, keys = ("the latency function", {"model": "fixed"}) if callable(server) else _base_keys(server)
+    changes = dict(_flattened(settings or {}))
+    if changes.get("model", keys["model"]) != keys["model"]:  # The old model's keys mean nothing to the new.
+        keys = {key: value for key, value in keys.items() if key.startswith("client.")}
+    places = dict.fromkeys(keys, name) | dict.fromkeys(changes, option)
+    keys |= changes
+    router: Any = keys.pop("router") if callable(keys.get("router")) else None
+    config = _checked(keys, lambda key: places.get(key, name))
+    if router and not isinstance(config, Batching):
+        raise InputError("Only the batching model has a router. Remove the router, or use that model.")
+    if isinstance(config, Batching) and name in PRESETS and "kv_blocks" not in changes:
+        config = _with_same_memory(config, PRESETS[name].config.block_tokens)
+    return Scenario(config, router, latency)
+
+
+def _with_same_memory(config: Batching, preset_block_tokens: int) -> Batching:
+    """A preset stands for GPUs with so much memory, in blocks of any size."""
+    kv_blocks = max(1, config.kv_blocks * preset_block_tokens // config.block_tokens)
+    return msgspec.structs.replace(config, kv_blocks=kv_blocks)
+
+
+def _base_keys(server: PathLike | Mapping[str, Any] | None) -> tuple[str, dict[str, Any]]:
+    server = DEFAULT_PRESET if server is None else server
+    table: Mapping[str, Any]
+    if isinstance(server, Mapping):
+        name, table = "the server", server
+    elif (name := str(server)) in PRESETS:
+        table = msgspec.to_builtins(PRESETS[name].config)
+    elif name in _MODELS and name != "batching" and not Path(name).is_file():
+        table = {"model": name}
+    elif name == "batching" and not Path(name).is_file():
+        return _base_keys(None)
+    else:
+        table = _read_toml(name)
+        if not table:
+            raise InputError(f"{name}: the server file is empty. Check that it was saved.")
+    return name, {"model": "batching", **dict(_flattened(table))}
+
+
+def _read_toml(name: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        known = ", ".join([*PRESETS, *_MODELS])
+        raise InputError(f"--server {name}: {error.strerror}. Give a TOML file, or one of: {known}.") from None
+    except UnicodeError:
+        raise InputError(f"{name}: is not UTF-8. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f'{name}: not valid TOML: {error}. Write lines like replicas = 8 or router = "prefix".'
+        ) from None
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value.item() if hasattr(value, "item") else value  # A numpy scalar.
+
+
+def _checked(keys: dict[str, Any], place_of: Callable[[str], str]) -> ServerConfig:
+    model_name = keys.pop("model")
+    if not isinstance(model_name, str) or model_name not in _MODELS:
+        raise InputError(f"{place_of('model')}: model is {model_name!r}. Use one of: {', '.join(_MODELS)}.")
+    model = _MODELS[model_name]
+    known = [
+        key
+        for field in model.__struct_fields__
+        for key in (
+            [f"{field}.{inner}" for inner in _SECTIONS[field].__struct_fields__] if field in _SECTIONS else [field]
+        )
+    ]
+    faults = []
+    table: dict[str, Any] = {}
+    for key, value in keys.items():
+        if key not in known:
+            faults.append(f"{place_of(key)}: {_unknown_key(key, model_name, known)}")
+            continue
+        section, _, inner = key.rpartition(".")
+        try:
+            msgspec.convert({section: {inner: value}} if section else {inner: value}, model, strict=False)
+        except msgspec.ValidationError as error:
+            expected = re.sub(r" - at .*|`", "", str(error))
+            expected = f"Use one of: {', '.join(get_args(RouterName))}" if key == "router" else expected
+            faults.append(f"{place_of(key)}: {key} cannot be {value!r}. {expected}.")
+        (table.setdefault(section, {}) if section else table)[inner] = value
+    if faults:
+        raise InputError(*faults)
+    config: ServerConfig = msgspec.convert(table, model, strict=False)
+    return config
+
+
+def _unknown_key(key: str, model_name: str, known: list[str]) -> str:
+    leaf = key.rpartition(".")[2]
+    misplaced = [name for name in ("model", *known) if name.rpartition(".")[2] == leaf]
+    near = misplaced or get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+    remedy = f"Did you mean {near[0]!r}?" if near else f"Its keys are: {', '.join(known)}."
+    return f"the {model_name} model has no key {key!r}. {remedy}"
+
+
+@attrs.frozen(kw_only=True)
+class ServerOptions:
+    """Which server to simulate."""
+
+    server: ServerLike = declared(
+        "A preset (see dagreplay presets), a TOML server file, or fixed, random or recorded.", text_form="text"
+    )
+    settings: Settings | None = declared(
+        "Changes to the server's keys.", text_form="settings", text_name="set", example="replicas=8"
+    )
+
+    def scenario(self) -> Scenario:
+        return load_scenario(self.server, self.settings)

@@ -1,0 +1,1 @@
+"""What every layer needs: display, safe output, progress, signals and servers."""

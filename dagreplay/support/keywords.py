@@ -1,0 +1,48 @@
+"""Lets a function take groups of options as objects, while its callers and `help` see one keyword for each option."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import attrs
+
+from graphcore.declaring import declarations
+
+_Result = TypeVar("_Result")
+
+
+def option_groups(function: Callable[..., Any]) -> dict[str, type]:
+    """The keyword-only parameters whose type is a class of declared options."""
+    return {
+        name: parameter.annotation
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY and attrs.has(parameter.annotation)
+    }
+
+
+def keyword_parameter(field: "attrs.Attribute[Any]") -> inspect.Parameter:
+    default = inspect.Parameter.empty if field.default is attrs.NOTHING else field.default
+    return inspect.Parameter(field.alias, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=field.type)
+
+
+def with_keywords(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    groups, own = option_groups(function), inspect.signature(function)
+    declared = {name: declarations(group) for name, group in groups.items()}
+
+    @wraps(function)
+    def with_groups(*arguments: Any, **keywords: Any) -> _Result:
+        for name, group in groups.items():
+            given = {field.alias: keywords.pop(field.alias) for field, _ in declared[name] if field.alias in keywords}
+            if name in keywords:
+                raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
+            keywords[name] = group(**given)
+        return function(*arguments, **keywords)
+
+    options = [pair for pairs in declared.values() for pair in pairs]
+    kept = [parameter for name, parameter in own.parameters.items() if name not in groups]
+    signature = own.replace(parameters=[*kept, *(keyword_parameter(field) for field, _ in options)])
+    listed = "".join(f"\n{field.alias}\n    {declaration.help}" for field, declaration in options)
+    with_groups.__signature__ = signature  # type: ignore[attr-defined]
+    with_groups.__doc__ = f"{inspect.getdoc(function)}\n\nOther Parameters\n----------------{listed}"
+    return with_groups

@@ -1,0 +1,81 @@
+"""An HTTP server on a thread of its own, so that a script or a notebook can go on beside it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Self
+
+from aiohttp import web
+
+from dagreplay.support.interrupts import deferred_signals
+from graphcore.errors import InputError
+from live.runtime import raise_open_file_limit, run_on_this_thread
+
+MAX_BODY_BYTES = 256 * 2**20
+_BACKLOG = 8192
+_SHUTDOWN_S = 0.5
+_POLL_S = 0.1
+
+
+def error_response(status: int, message: str) -> web.Response:
+    """In OpenAI's shape, which clients know how to show."""
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+class Service:
+    """A running server at `url`. Close it, or use it in a `with` block."""
+
+    def __init__(self, make_app: Callable[[], web.Application], host: str, port: int, **runner_options: Any) -> None:
+        raise_open_file_limit()
+        bound: Future[int] = Future()
+
+        async def main() -> None:
+            self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
+            runner = web.AppRunner(
+                make_app(), access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_S, **runner_options
+            )
+            await runner.setup()
+            try:
+                await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+                bound.set_result(runner.addresses[0][1])
+                await self._closing.wait()
+            finally:
+                await runner.cleanup()
+
+        def run() -> None:
+            try:
+                run_on_this_thread(main())
+            except Exception as error:
+                if bound.done():
+                    raise
+                bound.set_exception(error)
+
+        self._thread = threading.Thread(target=run, name="dagreplay-service", daemon=True)
+        self._thread.start()
+        try:
+            self.url = f"http://{f'[{host}]' if ':' in host else host}:{bound.result()}"
+        except (OSError, OverflowError) as error:
+            raise InputError(f"Cannot listen on {host}, port {port}: {error}. Try --port 0.") from None
+
+    def wait(self, on_ready: Callable[[str], None] = lambda url: None) -> None:
+        """Serve until Ctrl-C, SIGTERM or SIGHUP, then close. `on_ready` gets the URL once those are safe to send."""
+        with deferred_signals() as stop, self:
+            on_ready(self.url)
+            while not stop.signalled and self._thread.is_alive():
+                time.sleep(_POLL_S)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Service at {self.url}>"

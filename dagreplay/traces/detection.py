@@ -1,0 +1,115 @@
+"""The table of formats, and how a file's content tells them apart."""
+
+import re
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+import attrs
+
+from dagreplay.traces.files import TraceFile
+from dagreplay.traces.reading import Reading, RowError
+from dagreplay.traces.schema import given_fields
+from graphcore.errors import InputError
+from graphcore.graph import Graph
+
+Reader = Callable[[Sequence[TraceFile], Reading], Graph]
+
+
+@attrs.frozen
+class Format:
+    name: str
+    reader: str
+    """As module:function within `formats`. It is imported on use."""
+    merges_files: bool = False
+    """Whether all files of this format make one input."""
+
+    def read(self, files: Sequence[TraceFile], reading: Reading) -> Graph:
+        module, function = self.reader.split(":")
+        reader: Reader = getattr(import_module(f"dagreplay.traces.formats.{module}"), function)
+        return reader(files, reading)
+
+
+AGENTIC_V2 = Format("agentic Mooncake v2", "agentic:read")
+AGENTIC_V1 = Format("agentic Mooncake v1", "mooncake:read_agentic_v1")
+MOONCAKE = Format("Mooncake", "mooncake:read_plain")
+WEKA = Format("Weka", "weka.reader:read", merges_files=True)
+DYNAMO = Format("Dynamo request trace", "dynamo:read", merges_files=True)
+APPLIED_COMPUTE = Format("Applied Compute", "applied_compute:read")
+BRANCH_LOG = Format("branch log", "recordings.branch_log:read", merges_files=True)
+JOURNAL = Format("journal", "recordings.journal_reader:read")
+
+_CONVERT = "Convert it to agentic Mooncake v2 (see docs/formats.md)."
+_UNPACK = "Unpack it first; only gzip is read directly."
+_RUN_FILE = ("part of a run folder", "Pass the trace that the run replayed.")
+_LITERAL_PROMPTS = ("a Mooncake file with literal prompts", "Write them as a branch log.")
+_REFUSED_HEADS = {
+    rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.": ("UTF-16 text", "Save it as UTF-8."),
+    rb"PK\x03\x04": ("a zip archive", _UNPACK),
+    rb"\xfd7zXZ|BZh\d|\x28\xb5\x2f\xfd": ("an xz, bzip2 or zstd file", _UNPACK),
+    rb".{257}ustar": ("a tar archive", _UNPACK),
+    rb"PAR1": ("a Parquet file", "Export its rows as JSONL."),
+    rb"version https://git-lfs": ("a Git LFS pointer", "Fetch the real file with git lfs pull."),
+    rb"[^{\n]*Request tokens": ("a BurstGPT CSV file", _CONVERT),
+}
+# The first entry whose keys the first row has, all of them, decides. So an extra field misleads nothing.
+_BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
+    ("request_id due_perf_ns", _RUN_FILE),
+    ("origin_perf_ns", _RUN_FILE),
+    ("request_id not_before_ms", AGENTIC_V2),
+    ("request_id dependencies", AGENTIC_V2),
+    ("request_id play_id", AGENTIC_V2),
+    ("chat_id parent_chat_id", ("a Bailian trace", _CONVERT)),
+    ("event_type event_time_unix_ms", DYNAMO),
+    *((key, MOONCAKE) for key in ("hash_ids", "input_length", "input_tokens")),
+    ("requests", WEKA),
+    ("num_turns", APPLIED_COMPUTE),
+    ("tool_call_latency", APPLIED_COMPUTE),
+    ("agent_id", BRANCH_LOG),
+    ("branch_id", BRANCH_LOG),
+    ("event_type", DYNAMO),
+    ("turns", ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record.")),
+    *((key, ("an OpenTelemetry export", _CONVERT)) for key in ("resourceSpans", "resource_spans")),
+    ("metadata metrics", ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
+    *((key, _LITERAL_PROMPTS) for key in ("text_input", "messages", "payload")),
+    ("output_length", MOONCAKE),
+]
+_WAITS = re.compile(r'"wait_for"\s*:\s*\[|"tool_wait_ms"\s*:\s*"?[0.]*[1-9]')
+_HEAD_BYTES = 2048
+_OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{[^{]*"requests"\s*:\s*\[\s*\{')
+
+
+def detect(file: TraceFile) -> Format:
+    if file.is_open_journal or (head := file.head(_HEAD_BYTES)).startswith(b"SQLite format 3\0"):
+        return JOURNAL
+    if _OPENS_A_WEKA_PLAY.match(head):  # Spares a pass over what may be megabytes.
+        return WEKA
+    for pattern, refusal in _REFUSED_HEADS.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise _refused(file.name, *refusal)
+    line, text = next(file.documents(), (0, ""))
+    if not text:
+        raise InputError(f"{file.name}: the file is empty. Check that it was written, and copied whole.")
+    place = file.place(line)
+    if not text.lstrip().startswith("{"):
+        raise InputError(f"{place}: not a trace: expected a JSON object, found {text.strip()[:40]!r}. {_CONVERT}")
+    try:
+        keys = given_fields(text)
+    except RowError as error:
+        raise InputError(f"{file.place(line + error.lines_in)}: {error}") from None
+    if b"agentic_mooncake" in bytes(keys.get("schema", b"")):
+        return AGENTIC_V2
+    if b'"event_type"' in bytes(keys.get("event", b"")):
+        return DYNAMO
+    found = next((outcome for telling, outcome in _BY_KEYS if keys.keys() >= set(telling.split())), None)
+    if found is None:
+        raise InputError(f"{place}: no known trace format has the keys {list(keys)[:8]!r:.200}. {_CONVERT}")
+    if not isinstance(found, Format):
+        raise _refused(place, *found)
+    if found is MOONCAKE and "request_id" in keys:
+        names_parents = any(_WAITS.search(row) for _, row in file.documents())
+        return AGENTIC_V1 if names_parents else MOONCAKE
+    return found
+
+
+def _refused(place: str, what: str, remedy: str) -> InputError:
+    return InputError(f"{place}: this is {what}, which dagreplay does not read as a trace. {remedy}")

@@ -1,0 +1,150 @@
+"""Agentic Mooncake v2: a header, then one request to a line with its edges spelled out."""
+
+import re
+from collections.abc import Mapping, Sequence
+from sys import intern
+from typing import Annotated, ClassVar, Final, Literal
+
+from msgspec import Meta, Raw
+
+from dagreplay.support.field_types import Milliseconds, Name, PromptTokens, Tokens
+from dagreplay.traces.assembly import Draft, DraftPlay, assemble
+from dagreplay.traces.files import TraceFile
+from dagreplay.traces.hash_ids import HashIdReader
+from dagreplay.traces.reading import Reading, RowError
+from dagreplay.traces.schema import RowDecoder, Schema
+from graphcore.errors import InputError
+from graphcore.graph import Edge, Graph, Relation, Request, Trigger
+from graphcore.tree_builder import Position, TreeBuilder
+from graphcore.units import ms_to_ns
+
+SCHEMA_NAME: Final = "dynamo.agentic_mooncake"
+_HAS_REQUEST_ID = re.compile(r'"request_id"\s*:\s*[^n\s]')
+LENGTH_ALIASES = {"input_tokens": "input_length", "output_tokens": "output_length"}
+
+
+class HeaderSource(Schema):
+    format: Name
+    digest: Name
+
+
+class Header(Schema):
+    schema: Literal["dynamo.agentic_mooncake"]
+    version: Annotated[int, Meta(ge=2, le=2)]
+    block_size: PromptTokens
+    hash_id_scope: Literal["local"]
+    source: HeaderSource
+
+
+class EdgeRow(Schema):
+    request_id: Name
+    trigger: Trigger
+    delay_ms: Milliseconds
+    relation: Relation
+
+
+class CarriedFields(Schema, kw_only=True, omit_defaults=True):
+    """Fields that replay does not use and `convert` keeps."""
+
+    output_token_ids: list[int] | None = None
+    priority: int | None = None
+    strict_priority: Annotated[int, Meta(ge=0)] | None = None
+    policy_class: str | None = None
+
+    def carried(self, output_length: int, reading: Reading) -> dict[str, object] | None:
+        if (self.output_token_ids, self.priority, self.strict_priority, self.policy_class) == (None, None, None, None):
+            return None
+        if self.output_token_ids is not None and len(self.output_token_ids) != output_length:
+            count = len(self.output_token_ids)
+            raise RowError(f"there are {count} output_token_ids for {output_length} tokens. Correct one of them.")
+        fields = {name: value for name in CarriedFields.__struct_fields__ if (value := getattr(self, name)) is not None}
+        for name in fields:
+            reading.note(f"{name!r} has no effect on a replay; convert keeps it.")
+        return fields
+
+
+class AgenticRow(CarriedFields):
+    aliases: ClassVar[Mapping[str, str]] = LENGTH_ALIASES
+    lookalikes: ClassVar[Mapping[str, str]] = dict.fromkeys(("deps", "depends_on", "wait_for"), "dependencies")
+
+    request_id: Name
+    play_id: Name
+    session_id: Name
+    model: Name
+    input_length: PromptTokens
+    output_length: Tokens
+    hash_ids: Raw
+    not_before_ms: Milliseconds
+    dependencies: list[EdgeRow] | None = None
+    source_play_ordinal: Annotated[int, Meta(ge=0)] | None = None
+    recorded_api_time_ms: Milliseconds | None = None
+
+
+def is_header(text: str) -> bool:
+    return SCHEMA_NAME in text and '"schema"' in text and not _HAS_REQUEST_ID.search(text)
+
+
+def _read_header(file: TraceFile, reading: Reading) -> Header:
+    """It comes first, unless the file was sorted or shuffled."""
+    decode = RowDecoder(Header, reading.note)
+    for _, _, header in reading.each([file], lambda text: decode(text) if is_header(text) else None):
+        if header:
+            return header
+    raise InputError(
+        f"{file.place(next(file.documents())[0])}: these are agentic Mooncake v2 rows, but the header is missing. "
+        f'Add this first line, with the right block size: {{"schema":"{SCHEMA_NAME}","version":2,"block_size":64,'
+        '"hash_id_scope":"local","source":{"format":"mine","digest":"1"}}'
+    )
+
+
+def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
+    block_tokens = _read_header(files[0], reading).block_size
+    builder = TreeBuilder()
+    read_prompt = HashIdReader(builder, reading.next_scope()).read_prompt
+    decode = RowDecoder(AgenticRow, reading.note)
+    ordinals: dict[str, int | None] = {}
+    headers = 0
+
+    def parse(text: str) -> tuple[str, Request, Position] | None:
+        nonlocal headers
+        if SCHEMA_NAME in text and is_header(text):
+            headers += 1
+            if headers > 1:
+                raise RowError("a second header. Hash ids are private to each file: pass the files separately.")
+            return None
+        row = decode(text)
+        if ordinals.setdefault(row.play_id, row.source_play_ordinal) != row.source_play_ordinal:
+            raise RowError(f"source_play_ordinal changes within play {row.play_id!r}. Give all its rows the same one.")
+        request = Request(
+            row.request_id,
+            intern(row.session_id),
+            intern(row.model),
+            row.input_length,
+            row.output_length,
+            ms_to_ns(row.not_before_ms),
+            tuple([Edge(d.request_id, d.trigger, ms_to_ns(d.delay_ms), d.relation) for d in row.dependencies or ()]),
+            None if row.recorded_api_time_ms is None else ms_to_ns(row.recorded_api_time_ms),
+            None,
+            row.carried(row.output_length, reading),
+        )
+        return row.play_id, request, read_prompt(row.hash_ids, row.input_length, block_tokens)
+
+    plays: dict[str, list[Draft]] = {}
+    for file, line, parsed in reading.each(files, parse):
+        if parsed:
+            plays.setdefault(parsed[0], []).append(Draft(parsed[1], parsed[2], file, line))
+    return assemble(files, _in_play_order(plays, ordinals), builder, block_tokens)
+
+
+def _in_play_order(plays: dict[str, list[Draft]], ordinals: dict[str, int | None]) -> list[DraftPlay]:
+    if all(ordinal is None for ordinal in ordinals.values()):
+        return [(play_id, plays[play_id]) for play_id in sorted(plays)]
+    ordered = sorted(plays, key=lambda play_id: (ordinals[play_id] is None, ordinals[play_id]))
+    for expected, play_id in enumerate(ordered):
+        if ordinals[play_id] != expected:
+            first = plays[play_id][0]
+            raise InputError(
+                f"{first.file.place(first.line)}: play {play_id!r} has source_play_ordinal {ordinals[play_id]} where "
+                f"{expected} is due. Number the plays from 0 to {len(plays) - 1}, or none of them."
+            )
+    return [(play_id, plays[play_id]) for play_id in ordered]

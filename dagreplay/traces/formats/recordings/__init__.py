@@ -1,0 +1,1 @@
+"""Journals and branch logs, and their lowering to a graph."""

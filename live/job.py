@@ -1,0 +1,26 @@
+"""What a live driver is given, and where its records go."""
+
+from typing import Protocol
+
+import attrs
+
+from graphcore.graph import Graph
+from graphcore.options import ReplayOptions
+from graphcore.record import Record
+from live.frozen import FrozenReply
+from live.plan import Plan
+
+
+class Recorder(Protocol):
+    def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
+        """Takes finished records, each after its request's index."""
+
+    def stop_reason(self) -> str | None:
+        """Why the run should be cut off, if it should."""
+
+
+@attrs.frozen
+class Job:
+    graph: Graph
+    plan: Plan
+    options: ReplayOptions
