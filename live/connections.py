@@ -23,6 +23,8 @@ _SPARES_FROM_SETUP_NS = NS_PER_MS  # On plain loopback a spare socket saves next
 _STANDBY_SOCKETS = 2
 _SETUPS_REMEMBERED = 5
 _OPENINGS_PER_TICK = 64
+_SHORT_HOLD_NS = 120 * NS_PER_MS
+_SETUP_NOISE_NS = 20 * NS_PER_MS
 _SPARE_TIMEOUT_S = 10
 _WAIT_AHEAD_AT_MOST_S = 2
 _PAUSE_AFTER_FAILURE_NS = NS_PER_S
@@ -51,9 +53,15 @@ class Connections:
         insecure: bool = False,
         reuse: bool = True,
         standby_s: float = 0,
+        has_peers: bool = False,
         **session_options: Any,
     ) -> None:
-        """`standby_s` is how long after the last request a caller who knows no deadlines wants spare sockets."""
+        """`standby_s` is how long after the last request a caller who knows no deadlines wants spare sockets.
+
+        `has_peers` says that other processes of this run use the same server.
+        """
+        self._is_tls, self._has_peers = url.scheme == "https", has_peers
+        self._unanswered_since_ns: dict[object, int] = {}  # Requests that the server may not have picked up yet.
         self.demand: Demand = lambda _: 0
         self._connector = Connector(url, insecure=insecure)
         self.session = aiohttp.ClientSession(
@@ -101,7 +109,7 @@ class Connections:
         self._new_sockets_taken_ns.append(now_ns)
         socket = self._unused.take_oldest(now_ns, self._setup_ns)
         self._busy += socket is not None
-        return socket
+        return socket and self._awaiting_answer(socket, now_ns)
 
     async def connect(self) -> Socket:
         """Opens a socket, and returns whichever is ready first: a spare one may be half way there."""
@@ -109,17 +117,28 @@ class Connections:
         self._waiters[waiter] = None
         self._busy += 1
         opening = self._open(waiter)
+        self._unanswered_since_ns[waiter] = began_ns = perf_counter_ns()
         try:
-            return await waiter
+            return self._awaiting_answer(await waiter, began_ns)
         except BaseException:
             self._busy -= 1
             self._waiters.pop(waiter, None)
             opening.cancel()
             raise
+        finally:
+            del self._unanswered_since_ns[waiter]
+
+    def setup_part_ns(self, waited_ns: int) -> int:
+        """How much of a wait for `connect` was set-up. Far beyond the usual, it was a busy server's queue."""
+        return min(waited_ns, 2 * (self._least_setup_ns or 0) + _SETUP_NOISE_NS)
+
+    def answered(self, socket: Socket) -> None:
+        self._unanswered_since_ns.pop(socket, None)
 
     def give_back(self, socket: Socket, reply_type: str | None) -> None:
         """`reply_type` is the content type of a reply that was read to its end."""
         self._busy -= 1
+        self.answered(socket)
         socket.idle_since_ns = self._last_use_ns = perf_counter_ns()
         if reply_type is not None and self._reuse and socket.protocol.is_connected():
             self._used[reply_type].sockets.append(socket)
@@ -147,6 +166,11 @@ class Connections:
     @property
     def _wants_spares(self) -> bool:
         return (self._least_setup_ns or 0) >= _SPARES_FROM_SETUP_NS
+
+    def _awaiting_answer(self, socket: Socket, since_ns: int) -> Socket:
+        if not self._is_tls:  # A finished TLS handshake already shows that the server is attending to it.
+            self._unanswered_since_ns[socket] = since_ns
+        return socket
 
     def _open(self, waiter: "asyncio.Future[Socket] | None") -> "asyncio.Task[None]":
         opening = self._loop.create_task(self._opened(waiter))
@@ -190,6 +214,11 @@ class Connections:
         self._timer = self._loop.call_later(_TICK_NS / NS_PER_S, self._tick)
         now_ns = perf_counter_ns()
         self._review(now_ns)
+        # On a server with a thread for each socket, an idle one keeps a new request, ours or a peer's, waiting.
+        hold_ns = _SHORT_HOLD_NS + 2 * self._setup_ns
+        if self._has_peers or next(iter(self._unanswered_since_ns.values()), now_ns) < now_ns - hold_ns:
+            for idle in (*self._used.values(), *[self._unused] * self._has_peers):
+                idle.close(idle_before_ns=now_ns - hold_ns - self._setup_ns)
         if self._wants_spares and now_ns >= self._no_spares_before_ns:
             for _ in range(min(_OPENINGS_PER_TICK, self._shortfall(now_ns))):
                 self._open(None)

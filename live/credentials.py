@@ -2,72 +2,90 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 HIDDEN = "***"
 _UNMISTAKABLE_CHARS = 8
 
-MODEL_INPUT_KEYS = frozenset(
-    {"messages", "prompt", "suffix", "prediction", "documents", "tools", "functions", "tool_choice", "logit_bias"}
-    | {"response_format", "json_schema", "guided_json", "structured_outputs", "schema"}
-)
-"""What the model reads. A tool may well have a parameter called `password`, so nothing under these is touched."""
+PROMPT_KEYS = frozenset({"messages", "prompt", "suffix", "prediction", "documents", "logit_bias"})
+"""The fields of a body that the model reads. Nothing under them is touched."""
+_SCHEMA_KEYS = {"function", "functions", "custom", "input_schema", "schema", "json_schema", "guided_json", "json"}
+"""A tool may well have a parameter called `password`, so nothing under these is touched either."""
 
-# Matched against a key's words, joined by underscores. `max_tokens`, `eos_token` and `prompt_cache_key` must not match.
+# Matched against a key's words, joined by underscores.
 _CREDENTIAL_NAME = re.compile(
-    r"""(^|_)(secret|password|passwd|passphrase|credentials?|authorization|cookie|bearer|jwt|apikey)(_|$)
-    | (api|access|private|subscription|account|auth|master|virtual|license|functions?|service_role)_?keys?(_id)?$
-    | (^|(api|access|auth|refresh|session|security|identity|id|ad|hf|sas|iam|github|oauth|watsonx)_?)token$
-    | connection_string$ | (^|_)auth$""",
-    re.VERBOSE,
+    r"(^|_)(secret|password|passwd|passphrase|credentials?|authorization|cookie|bearer|jwt)(key)?(_|$)"
+    r"|(_|api|access|private)keys?(_id|_\d+)?$|(^|_|api|access|auth)token(_\d+)?$|connection_string$|(^|_)auth$"
 )
-_CREDENTIAL_HOLDER = re.compile(r"(^|_)(authentication|headers)$")
-_CREDENTIAL_IN_HOLDER = re.compile(r"(^|_)(key|token|signature)(_id)?$")
-_CREDENTIAL_VALUE = re.compile(r"\w[\w+.-]*://[^\s/@]*:[^\s/@]+@|\w+://\S*[?&](api[-_]?key|key|token|sig)=|Bearer \S+$")
-
-
-@lru_cache(4096)
-def _words(key: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", key).lower()
+_HARMLESS_NAME = re.compile(
+    r"(cache|routing|idempotency|sort|partition|group|session|public)_keys?$"
+    r"|(^|_)(eos|bos|eot|pad|unk|sep|cls|mask|stop|start|end|special|think|thinking|image|audio|video)_token$"
+)
+_CREDENTIAL_HOLDER = re.compile(r"(^|_)(authentication|headers|query|params)$")
+_CREDENTIAL_IN_HOLDER = re.compile(r"(^|_)(key|sig|signature)$")
+_CREDENTIAL_VALUE = re.compile(
+    r"\w[\w+.-]*://[^\s/@]*:[^\s/@]+@|\w+://\S*[?&](api[-_]?key|key|token|sig)=|Bearer \S{8,}$"
+)
 
 
 @lru_cache(4096)
 def _names_credential(key: str, holder: str) -> bool:
-    if _CREDENTIAL_HOLDER.search(_words(holder)) and _CREDENTIAL_IN_HOLDER.search(_words(key)):
+    key, holder = (re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", name).lower() for name in (key, holder))
+    in_holder = _CREDENTIAL_HOLDER.search(holder) and _CREDENTIAL_IN_HOLDER.search(key)
+    return bool((in_holder or _CREDENTIAL_NAME.search(key)) and not _HARMLESS_NAME.search(key))
+
+
+def _is_credential(key: str, value: Any, holder: str) -> bool:
+    if isinstance(value, str) and _CREDENTIAL_VALUE.match(value):
         return True
-    return bool(_CREDENTIAL_NAME.search(_words(key)))
+    return not isinstance(value, int | float | None) and _names_credential(key, holder)
 
 
-def split_credentials(value: Any, *, mask: bool = False) -> tuple[Any, list[str]]:
-    """A JSON value without its credentials, at any depth, and those credentials. With `mask`, their keys stay."""
+def _entry(item: Any, holder: str) -> tuple[str, Any]:
+    """A list's item as a name and a value. Headers are often listed as pairs, or as objects with a name."""
+    if holder.lower().endswith("headers"):
+        if isinstance(item, list | tuple) and len(item) == 2:
+            return str(item[0]), item[1]
+        if isinstance(item, Mapping) and "value" in item:
+            return str(item.get("name", item.get("key"))), item["value"]
+    return "", item
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def split_credentials(body: Mapping[str, Any], *, mask: bool = False) -> tuple[dict[str, Any], list[str]]:
+    """A request body without its credentials, at any depth, and those credentials. With `mask`, their places stay."""
     found: list[str] = []
 
-    def collect(secret: Any) -> None:
-        if isinstance(secret, Mapping | list | tuple):
-            for item in secret.values() if isinstance(secret, Mapping) else secret:
-                collect(item)
-        elif secret is not None:
-            found.append(str(secret))
+    def kept(name: str, value: Any, whole: Any, holder: str) -> Iterator[Any]:
+        if _is_credential(name, value, holder):
+            found.extend(_texts(value))
+            yield from [HIDDEN] * mask
+        else:
+            yield cleaned(whole, name or holder)
 
-    def cleaned(item: Any, holder: str) -> Any:
-        if isinstance(item, list | tuple):
-            return [cleaned(member, holder) for member in item]
-        if not isinstance(item, Mapping):
-            return item
-        kept = {}
-        for key, member in item.items():
-            if key in MODEL_INPUT_KEYS or member is None or isinstance(member, int | float):
-                kept[key] = member
-            elif _names_credential(str(key), holder) or (isinstance(member, str) and _CREDENTIAL_VALUE.match(member)):
-                collect(member)
-                kept |= {key: HIDDEN} if mask else {}
-            else:
-                kept[key] = cleaned(member, str(key))
-        return kept
+    def cleaned(value: Any, key: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [rest for item in value for rest in kept(*_entry(item, key), item, key)]
+        if not isinstance(value, Mapping):
+            return value
+        exempt = _SCHEMA_KEYS | PROMPT_KEYS if value is body else _SCHEMA_KEYS
+        exempt = exempt | {"parameters"} if key == "tools" else exempt
+        return {
+            name: rest
+            for name, item in value.items()
+            for rest in ([item] if name in exempt else kept(str(name), item, item, key))
+        }
 
-    return cleaned(value, ""), found
+    return cleaned(body, ""), found
 
 
 class Redactor:

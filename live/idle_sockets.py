@@ -5,6 +5,7 @@ not say when that happens: llama.cpp promises 5 s and closes at once. So a socke
 half as long as another has been seen to survive. The oldest one is kept beyond that, as a witness.
 """
 
+import math
 from collections import deque
 from itertools import islice
 
@@ -63,9 +64,9 @@ class IdleSockets:
             sockets[1].protocol.close()
             del sockets[1]
 
-    def close(self) -> None:
-        while self.sockets:
-            self.sockets.pop().protocol.close()
+    def close(self, idle_before_ns: float = math.inf) -> None:
+        while self.sockets and self.sockets[0].idle_since_ns < idle_before_ns:
+            self.sockets.popleft().protocol.close()
 
     def _discard(self, socket: Socket, now_ns: int) -> None:
         if not socket.protocol.is_connected():  # The server closed it, at this age or before.

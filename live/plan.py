@@ -26,6 +26,7 @@ class Target:
     sockets: Evidence
     models: Mapping[str, ServedModel]
     """By the trace's model name."""
+    takes_stream_options: bool = True
 
 
 @attrs.frozen

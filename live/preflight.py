@@ -52,13 +52,15 @@ async def _examine(address: Address, graph: Graph, options: LiveOptions, notes: 
         examiner = _Examiner(prober, await prober.list_models(retry=needs_list), options, notes)
         names = {trace_model: examiner.served_name(trace_model) for trace_model in synthetic}
         served = {name: await examiner.learn(name) for name in dict.fromkeys(names.values())}
-        for trace_model, endpoint in frozen.items():
-            await examiner.check_frozen(graph, trace_model, endpoint)
+        dialects = [await examiner.check_frozen(graph, model, endpoint) for model, endpoint in frozen.items()]
+        dialects += (model.dialect for model in served.values())
+        takes_stream_options = all(dialect.takes_stream_options for dialect in dialects if dialect)
         for name, model in served.items():
             trace_models = {trace_model for trace_model in names if names[trace_model] == name}
             _check_fit(graph, trace_models, model, address)
             _check_template(graph, trace_models, model, address, options, notes)
-        return Target(address, await connections.learn(), {trace: served[name] for trace, name in names.items()})
+        models = {trace_model: served[name] for trace_model, name in names.items()}
+        return Target(address, await connections.learn(), models, takes_stream_options)
 
 
 def _check_fit(graph: Graph, trace_models: set[str], served: ServedModel, address: Address) -> None:
@@ -132,12 +134,15 @@ class _Examiner:
         limits = self._limit(name, CONTEXT_LIMIT_KEYS), self._limit(name, PROMPT_LIMIT_KEYS)
         return ServedModel(name, dialect, template_tokens, *limits)
 
-    async def check_frozen(self, graph: Graph, trace_model: str, endpoint: Endpoint) -> None:
+    async def check_frozen(self, graph: Graph, trace_model: str, endpoint: Endpoint) -> Dialect | None:
         """Posts a probe only for a model that is not listed, since some servers take any name."""
         name = self.options.served_name(trace_model) or trace_model
+        dialect = None
         if name not in self.listing.models and (self.listing.models or self.listing.failure):
             plain = attrs.evolve(self.options, endpoint=endpoint, prompts="text", extra_body={})
-            await self._find_dialect(name, _INVITES_A_SHORT_REPLY, plain, [d for d in DIALECTS if not d.fields])
+            dialect, _ = await self._find_dialect(
+                name, _INVITES_A_SHORT_REPLY, plain, [d for d in DIALECTS if not d.fields]
+            )
         limit = self._limit(name, (*CONTEXT_LIMIT_KEYS, *PROMPT_LIMIT_KEYS))
         measured = (r for r in graph.requests if r.model == trace_model and r.frozen and not r.frozen.lengths_estimated)
         if limit and (over := next((request for request in measured if request.input_length > limit), None)):
@@ -145,6 +150,7 @@ class _Examiner:
                 f"{self.prober.address}, model {name!r}: branch {over.id!r} had {over.input_length:,} prompt tokens, "
                 f"and the server takes {limit:,}. Leave out what is too long with --max-context {limit}."
             )
+        return dialect
 
     async def _find_dialect(
         self, name: str, prompt: bytes, options: LiveOptions, dialects: Iterable[Dialect] = DIALECTS

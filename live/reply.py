@@ -1,5 +1,6 @@
 """Follows an OpenAI-style reply, and decides whether it proves success."""
 
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -64,6 +65,7 @@ class Usage(Struct, gc=False):
     completion_tokens: TokenCount | None = None
     prompt_tokens_details: _PromptDetails | None = None
     completion_tokens_details: _CompletionDetails | None = None
+    reasoning_tokens: TokenCount | None = None  # SGLang
     prompt_cache_hit_tokens: TokenCount | None = None  # DeepSeek
     cache_read_input_tokens: TokenCount | None = None  # Gateways to Anthropic
     cached_tokens: TokenCount | None = None  # Moonshot, Together
@@ -84,7 +86,9 @@ class _Chunk(Struct, gc=False):
     object: str | None = None
 
 
+_MOST_TOKENS_PER_CHUNK = 8
 _NO_USAGE = Usage()
+_ERROR_CODE = re.compile(rb'"(?:code|status)"\s*:\s*"?(\d{3})\b')
 _DONE = b"[DONE]"
 _NULL = Raw(b"null")
 _decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
@@ -98,7 +102,10 @@ class Reply:
         self._full_chunks = self._empty_chunks = 0
         self._first_full_ns = self._last_full_ns = self._first_empty_ns = self._last_empty_ns = 0
         self._empty_finish_ns = 0
-        self._opened = self._streams_reasoning = False
+        self._leading_empty_chunks = self._reasoning_chunks = 0
+        self._opened = False
+        self.error_code: int | None = None
+        """The HTTP status that an error event names."""
         self._finished_by_choice = {0: False}
         self.fault: tuple[str, str] | None = None
         """What is wrong with the reply: our words, then the server's."""
@@ -137,6 +144,7 @@ class Reply:
                 break
             if type(event) is ErrorEvent or (chunk.error and chunk.error != _NULL) or chunk.object == "error":
                 self._fail("error event", event)
+                self.error_code = int(code[1]) if (code := _ERROR_CODE.search(event)) else None
                 break
             if chunk.usage is not None:
                 self.usage = chunk.usage  # Some servers send a running total with every chunk.
@@ -164,20 +172,33 @@ class Reply:
         """When the first and the last token came, and in how many chunks."""
         first_ns, last_ns, chunks = self._first_full_ns, self._last_full_ns, self._full_chunks
         tokens = self.usage.completion_tokens
-        # With more chunks than tokens, the empty ones were a gateway's heartbeats.
-        if self._empty_chunks and (tokens is None or chunks + self._empty_chunks <= tokens):
-            first_ns = min(self._first_empty_ns, first_ns or self._first_empty_ns)
-            last_ns, chunks = max(last_ns, self._last_empty_ns), chunks + self._empty_chunks
+        # Empty chunks beyond the tokens that usage counts were a gateway's heartbeats, which mostly come first.
+        room = self._empty_chunks if tokens is None else max(0, tokens - chunks)
+        later = min(room, self._empty_chunks - self._leading_empty_chunks)
+        leading = self._leading_empty_chunks * (self._empty_chunks <= room)
+        if leading:
+            first_ns = self._first_empty_ns
+        if leading or later:
+            last_ns, chunks = max(last_ns, self._last_empty_ns), chunks + leading + later
         if self._empty_finish_ns and chunks + 1 == tokens:  # The finish reason came with the last token.
             first_ns, last_ns, chunks = first_ns or self._empty_finish_ns, self._empty_finish_ns, chunks + 1
         return first_ns or None, last_ns or None, chunks
 
     def streamed_tokens(self) -> int | None:
-        """The tokens that usage counts, less any reasoning that the server kept to itself."""
+        """The tokens that usage counts, less any reasoning that the server kept to itself.
+
+        None if it streamed only a summary of its reasoning, whose length usage does not give.
+        """
         tokens, details = self.usage.completion_tokens, self.usage.completion_tokens_details
-        if tokens is None or self._streams_reasoning or not (details and details.reasoning_tokens):
+        reasoning = (details.reasoning_tokens if details else None) or self.usage.reasoning_tokens
+        if tokens is None or not reasoning:
             return tokens
-        return min(tokens, max(tokens - details.reasoning_tokens, self.token_times()[2]))
+        chunks = self.token_times()[2]
+        if not self._reasoning_chunks:
+            return min(tokens, max(tokens - reasoning, chunks))
+        answer_chunks = chunks - self._reasoning_chunks
+        tokens_per_chunk = max(1, (tokens - reasoning) / answer_chunks) if answer_chunks else _MOST_TOKENS_PER_CHUNK
+        return tokens if 2 * self._reasoning_chunks * tokens_per_chunk >= reasoning else None
 
     def output(self) -> str:
         """The text, then a line for each tool call. Call ids and reasoning are left out."""
@@ -186,7 +207,7 @@ class Reply:
 
     def _has_other_output(self, delta: _Delta) -> bool:
         if delta.reasoning or delta.reasoning_content or delta.reasoning_details:
-            self._streams_reasoning = True
+            self._reasoning_chunks += 1
             return True
         return bool(delta.tool_calls or delta.function_call or delta.refusal)
 
@@ -199,6 +220,7 @@ class Reply:
             self._empty_finish_ns = now_ns
         elif not opens:
             self._empty_chunks += 1
+            self._leading_empty_chunks += not (self._full_chunks or after_output)
             self._first_empty_ns, self._last_empty_ns = self._first_empty_ns or now_ns, now_ns
 
     def _fail(self, cause: str, evidence: bytes) -> None:

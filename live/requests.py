@@ -25,6 +25,8 @@ class RequestMaker:
         self._parent_sessions = graph.parent_sessions
         self._headers = ReplayHeaders(options.session_headers, options.headers)
         self._removed_keys = {key for key, value in options.extra_body.items() if value is None}
+        if not all(target.takes_stream_options for target in plan.targets):
+            self._removed_keys.add("stream_options")
         self._prompts = PromptMaker(graph.prompts, options.salt, options.prompts, cache_bytes)
         self._envelopes = [
             {name: Envelope(served.name, served.dialect, options) for name, served in target.models.items()}

@@ -31,7 +31,12 @@ def open_connections(address: Address, options: LiveOptions, known: Evidence) ->
         headers["authorization"] = authorization
     headers |= {name.lower(): value for name, value in options.headers.items()}
     return Connections(
-        address.base, known, insecure=options.insecure, reuse=not options.fresh_connections, headers=headers
+        address.base,
+        known,
+        insecure=options.insecure,
+        reuse=not options.fresh_connections,
+        has_peers=options.workers > 1,
+        headers=headers,
     )
 
 
@@ -57,10 +62,11 @@ class Exchange:
                 record.connect_ns = 0
             else:
                 socket = await connections.connect()
-                record.connect_ns = perf_counter_ns() - record.start_perf_ns
+                record.connect_ns = connections.setup_part_ns(perf_counter_ns() - record.start_perf_ns)
             chosen_socket.set(socket)
             async with connections.session.post(url, data=body, headers=headers, allow_redirects=False) as response:
                 record.http_status = response.status
+                connections.answered(socket)
                 self.last_byte_ns = perf_counter_ns()
                 end_ns = await (self._read_stream if response.status == 200 else self._read_refusal)(response)
         except NETWORK_ERRORS as error:
@@ -72,6 +78,8 @@ class Exchange:
             if socket:
                 connections.give_back(socket, _STREAM if reply.finished and not reply.fault else None)
         record.end_perf_ns = end_ns
+        if reply.error_code in TURNED_AWAY_STATUSES:  # SGLang reports overload inside the stream.
+            record.retry_after_ns = 0
         if reply.fault:
             record.status, record.error = "error", fault_text(reply.fault, redactor)
         else:

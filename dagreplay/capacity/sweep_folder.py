@@ -1,5 +1,6 @@
 """The files of a sweep folder."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from dagreplay.capacity.options import Axis
 from dagreplay.capacity.rows import PointRow
 from dagreplay.support.output import replacing
 from dagreplay.support.ownership import REPORT, SWEEP_FILES, OutputFolder, is_report
-from graphcore.errors import InputError
+from graphcore.errors import InputError, RunError
 
 FORMAT_VERSION = 1
 SWEEP_MANIFEST, POINTS, CSV = SWEEP_FILES
@@ -38,6 +39,23 @@ class StoredPoint(Struct):
 
     values: Values
     row: PointRow
+    crc32: int | None = None
+
+    def sealed(self) -> "StoredPoint":
+        """Columns that are null do not count, so that a column added later leaves the checksum valid."""
+        known = {name: value for name, value in msgspec.structs.asdict(self.row).items() if value not in (None, "")}
+        return StoredPoint(
+            self.values,
+            self.row,
+            zlib.crc32(
+                point_key(
+                    {
+                        name: str(float(v)) if isinstance(v, int | float) else v
+                        for name, v in (self.values | known).items()
+                    }
+                )
+            ),
+        )
 
 
 def point_key(values: Values) -> bytes:
@@ -50,6 +68,8 @@ def read_points(folder: Path) -> dict[bytes, StoredPoint]:
         points = msgspec.json.Decoder(StoredPoint).decode_lines(content[: content.rfind(b"\n") + 1])
     except msgspec.DecodeError as error:
         raise InputError(f"{folder / POINTS}: is damaged ({error}). Start again with --overwrite.") from None
+    if any(point.crc32 not in (None, point.sealed().crc32) for point in points):
+        raise InputError(f"{folder / POINTS}: is damaged, since a row was edited. Start again with --overwrite.")
     return {point_key(point.values): point for point in points}
 
 
@@ -85,3 +105,11 @@ def prepare_folder(out: OutputFolder, manifest: SweepManifest, *, overwrite: boo
 def write_manifest(folder: Path, manifest: SweepManifest) -> None:
     with replacing(folder / SWEEP_MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+def append_point(folder: Path, point: StoredPoint) -> None:
+    try:
+        with (folder / POINTS).open("ab") as file:
+            file.write(msgspec.json.encode(point.sealed()) + b"\n")
+    except OSError as error:
+        raise RunError(f"{folder / POINTS} cannot be written: {error.strerror}. Free some space, and resume.") from None

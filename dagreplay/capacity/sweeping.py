@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from dagreplay.capacity.grid import BasePoint
 from dagreplay.capacity.local_cores import LocalPool, Pool
 from dagreplay.capacity.options import Axis
 from dagreplay.capacity.rows import PointRow
 from dagreplay.capacity.search import Search, find_edge
 from dagreplay.capacity.sweep_folder import (
-    POINTS,
     StoredPoint,
     Values,
+    append_point,
     point_key,
     read_points,
 )
@@ -47,9 +45,9 @@ class Runner:
     def rows(self, wanted: Sequence[Values]) -> list[PointRow]:
         self._visited += wanted
         todo = [values for values in wanted if point_key(values) not in self._done]
-        with progress_bar("Sweeping", len(todo)) as show, (self._folder / POINTS).open("ab", buffering=0) as file:
+        with progress_bar("Sweeping", len(todo)) as show:
             for count, (position, row) in enumerate(self._pool.evaluate([self._base.point(v) for v in todo]), 1):
-                file.write(msgspec.json.encode(StoredPoint(todo[position], row)) + b"\n")
+                append_point(self._folder, StoredPoint(todo[position], row))
                 self._done[point_key(todo[position])] = row
                 show(count)
         return [self._done[point_key(values)] for values in wanted]

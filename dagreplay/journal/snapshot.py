@@ -5,6 +5,7 @@ form a chain whose links each digest everything before them. The rest of the bod
 """
 
 import json
+import re
 from collections.abc import Iterator
 from hashlib import sha256
 from typing import TypeVar
@@ -14,12 +15,13 @@ import msgspec
 from msgspec import Raw
 
 from graphcore.graph import Endpoint
-from live.credentials import MODEL_INPUT_KEYS, split_credentials
+from live.credentials import PROMPT_KEYS, split_credentials
 
 Value = TypeVar("Value")
 NO_LINK = 0
 _PROMPT_PIECE_BYTES = 1024
 _EMPTY_PROMPTS = (b'""', b"[]", b"null")
+_REMOTE_TOOL = re.compile(rb'"(?:mcp|headers|authorization)')
 _HOLE = Raw(b"null")
 decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_messages = msgspec.json.Decoder(list[Raw]).decode
@@ -66,7 +68,9 @@ class Snapshot:
 
 def _without_credentials(fields: dict[str, Raw]) -> dict[str, Raw]:
     """A field that holds none keeps its bytes."""
-    settings = {key: json.loads(bytes(value)) for key, value in fields.items() if key not in MODEL_INPUT_KEYS}
+    # Tool lists are long and repeat with every call, and only a tool that is a remote server has a login.
+    unread = PROMPT_KEYS if _REMOTE_TOOL.search(fields.get("tools", b"")) else PROMPT_KEYS | {"tools"}
+    settings = {key: json.loads(bytes(value)) for key, value in fields.items() if key not in unread}
     cleaned, found = split_credentials(settings)
     if not found:
         return fields

@@ -129,6 +129,7 @@ class _Proxy:
             async with self._connections.session.request(
                 request.method, url, data=body, headers=headers, allow_redirects=False
             ) as reply:
+                self._connections.answered(socket)
                 answer = web.StreamResponse(
                     status=reply.status, reason=reply.reason, headers=_end_to_end(reply.headers)
                 )

@@ -8,6 +8,7 @@ import msgspec
 import polars as pl
 
 from dagreplay.runs.run import Run
+from dagreplay.support.basics import log
 from dagreplay.support.version import VERSION
 from graphcore.units import NS_PER_S, s_to_ns
 
@@ -77,11 +78,22 @@ def _write_requests(run: Run, file: BinaryIO) -> None:
 
 
 def _write_totals(run: Run, file: BinaryIO) -> None:
-    good = _sent(run).filter(_OK)
+    sent = _sent(run)
+    good = sent.filter(_OK)
+    series = {name: good[name] for name in _METRICS}
+    if unfinished := sent["cut_short_ms"].count():
+        log.warning(
+            f"AIPerf's summary has no mark for a lower bound. Its TTFT and latency count {unfinished:,} unfinished "
+            "requests as the time that they had waited, so they may really be higher."
+        )
+        series |= {
+            "time_to_first_token": sent["ttft_ms"].fill_null(sent["cut_short_ms"]),
+            "request_latency": sent["latency_ms"].fill_null(sent["cut_short_ms"]),
+        }
     started = datetime.fromisoformat(run.manifest.started_at)
     totals: dict[str, object] = {"schema_version": _SCHEMA_VERSION, "exported_by": f"dagreplay {VERSION}"}
     for name, (_, unit) in _METRICS.items():
-        if len(values := good[name].drop_nulls().cast(pl.Float64)):
+        if len(values := series[name].drop_nulls().cast(pl.Float64)):
             totals[name] = {
                 "unit": unit,
                 "avg": values.mean(),
@@ -95,6 +107,7 @@ def _write_totals(run: Run, file: BinaryIO) -> None:
     duration_s = (
         good.select(pl.col("last_token_perf_ns").max() - pl.col("start_perf_ns").min()).item() or 0
     ) / NS_PER_S
+    duration_s = run.metrics["duration_s"] if unfinished else duration_s
     output_tokens = None if good["output_sequence_length"].has_nulls() else float(good["output_sequence_length"].sum())
     for name, unit, value in (
         ("request_count", "requests", len(good)),

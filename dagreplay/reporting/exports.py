@@ -33,7 +33,7 @@ def export(run: RunLike, to: ExportFormat, *, out: PathLike | None = None, overw
     else:
         writers = {path: lambda run, file: (write_csv if to == "csv" else _write_parquet)(run.records, file)}
     for target in writers:
-        require_replaceable(target, overwrite=overwrite)
+        require_replaceable(target, overwrite=overwrite, inputs=run.source_files)
     for target, write in writers.items():
         with replacing(target, private=run.manifest.private) as file:
             write(run, file)

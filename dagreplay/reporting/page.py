@@ -49,7 +49,9 @@ def report(
         path = second.folder / COMPARISON
         content = markup.page(f"{first.folder} (A) against {second.folder} (B)", _comparison_parts(comparison))
     path = path if out is None else Path(out)
-    require_replaceable(path, overwrite=overwrite or is_report(path))
+    require_replaceable(
+        path, overwrite=overwrite or is_report(path), inputs=[f for run in runs for f in run.source_files]
+    )
     with replacing(path, private=any(run.manifest.private for run in runs)) as file:
         file.write(content)
     return path

@@ -20,7 +20,9 @@ _OLD_RULES = "dagreplay 0.1 wrote this folder, and its latencies leave out what 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """run.json with the fields that it has today. `never_sent` is left for the caller to count."""
-    options, _ = split_credentials(stored["options"], mask=True)
+    options = dict(stored["options"])
+    if isinstance(options.get("extra_body"), dict):
+        options["extra_body"], _ = split_credentials(options["extra_body"], mask=True)
     if earlier := options.pop("earlier_transforms", None):
         steps = [*earlier, {name: options[name] for name in earlier[0]}]
         options |= attrs.asdict(combined([TraceOptions(**step) for step in steps])) | {"transforms": steps}

@@ -4,6 +4,7 @@ run.json holds a checksum of its own results and one of each file. A file whose 
 have been saved another way, so it is the figures recomputed from it that decide.
 """
 
+import hashlib
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from dagreplay.runs.format_1 import comparable_figures
-from dagreplay.runs.layout import MANIFEST, RECORDS, FileSum, Manifest
+from dagreplay.runs.layout import GRAPH, MANIFEST, RECORDS, FileSum, Manifest
 
 _READ_BYTES = 2**22
 _RESULTS = ("origin_perf_ns", "options", "cut_off", "counts", "metrics", "outcome", "verdict", "exit_code", "files")
@@ -36,6 +37,9 @@ def _plain(value: object) -> object:
 
 def damage(folder: Path, manifest: Manifest, recompute: Callable[[], Manifest], *, thorough: bool) -> Iterator[str]:
     """What is wrong with a folder. Unless `thorough`, records that match their checksum are taken as right."""
+    with (folder / GRAPH).open("rb") as graph:
+        if hashlib.file_digest(graph, "sha256").hexdigest() != manifest.trace_digest:
+            yield f"{GRAPH} does not match the digest in {MANIFEST}"
     if not manifest.complete:
         return
     changed = {name for name, expected in manifest.files.items() if _crc32(folder / name) != expected.crc32}

@@ -154,9 +154,11 @@ def metrics(tally: Tally, origin_ns: int, lanes: int | None, ending: Ending) -> 
     reported = ok & (cached <= prompt) & (prompt > 0)
     released = int((~np.isnan(column["due_perf_ns"])).sum())
     measured, totals = per_request(tally), tally.batching_totals
+    has_usage = ~np.isnan(column["usage_completion_tokens"])
     gaps: dict[Gap, Mask] = {
         "no_token_seen": ok & np.isnan(column["first_token_perf_ns"]) & (column["usage_completion_tokens"] != 0),
         "one_delivery": ok & measured.one_delivery,
+        "hidden_reasoning": ok & (column["stream_chunks"] > 0) & has_usage & np.isnan(column["streamed_tokens"]),
         "client_stall": (ok | cut_short) & (column["client_stall_ns"] > 0),
         "no_cached_count": ok & ~reported,
     }
@@ -173,7 +175,7 @@ def metrics(tally: Tally, origin_ns: int, lanes: int | None, ending: Ending) -> 
         "connect_ms": spread(column["connect_ns"] / NS_PER_MS),
         "lateness_ms": spread((column["start_perf_ns"] - column["due_perf_ns"]) / NS_PER_MS),
         "left_out": int((~ok & ~cut_short).sum()),
-        "without_usage": int((ok & np.isnan(column["usage_completion_tokens"])).sum()),
+        "without_usage": int((ok & ~has_usage).sum()),
         "unmeasured": {gap: int(lacking.sum()) for gap, lacking in gaps.items()},
         "floor_gated_share": tally.floor_gated / released if released else None,
         "cache_reuse": float(cached[reported].sum() / prompt[reported].sum()) if reported.any() else None,

@@ -24,6 +24,7 @@ TIMING_FIELDS = (
     "stream_chunks",
 )
 _PACKED_FROM_TOKENS_PER_CHUNK = 1.05
+_FASTEST_ITL_MS = 0.2  # No model is faster. Tokens that close together, after a long silence, came out of a buffer.
 
 
 @attrs.frozen
@@ -52,12 +53,13 @@ def request_metrics(fields: Mapping[str, Floats], ok: Mask, cut_short: Mask) -> 
         (fields[f"{event}_perf_ns"] - start_ns) / NS_PER_MS for event in ("first_token", "last_token", "end")
     )
     chunks = fields["stream_chunks"]
-    # Records of format 1 have only usage.
-    tokens = np.where(np.isnan(fields["streamed_tokens"]), fields["usage_completion_tokens"], fields["streamed_tokens"])
+    is_format_1 = np.isnan(chunks) & np.isnan(fields["streamed_tokens"])
+    tokens = np.where(is_format_1, fields["usage_completion_tokens"], fields["streamed_tokens"])
     counted = ok & (chunks > 0) & (tokens > 0)
     packed = bool(tokens[counted].sum() > _PACKED_FROM_TOKENS_PER_CHUNK * chunks[counted].sum())
     streaming_ms = (fields["last_token_perf_ns"] - fields["first_token_perf_ns"]) / NS_PER_MS
-    one_delivery = (chunks > 0) & (tokens > 1) & (streaming_ms == 0)
+    in_a_flash = streaming_ms <= np.fmin(_FASTEST_ITL_MS * (tokens - 1), np.abs(first_ms) / 10)
+    one_delivery = (chunks > 0) & (tokens > 1) & in_a_flash
     has_gaps = timed & (tokens > 1) & ~one_delivery & (ok | (not packed))
     exact_ms: dict[RequestMetric, Floats] = {
         "ttft_ms": first_ms,

@@ -6,7 +6,7 @@ Statistic = Literal["mean", "p50", "p90", "p95", "p99", "max"]
 RequestMetric = Literal["ttft_ms", "itl_ms", "latency_ms", "time_to_eof_ms"]
 SpreadMetric = Literal[RequestMetric, "play_time_ms", "connect_ms", "lateness_ms"]
 PromptPart = Literal["device_hit_tokens", "host_hit_tokens", "other_replica_tokens", "evicted_tokens", "unseen_tokens"]
-Gap = Literal["no_token_seen", "one_delivery", "client_stall", "no_cached_count"]
+Gap = Literal["no_token_seen", "one_delivery", "hidden_reasoning", "client_stall", "no_cached_count"]
 """Why a request that succeeded lacks a figure."""
 
 

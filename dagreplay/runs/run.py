@@ -43,10 +43,13 @@ class Run(Displayable):
         self.home = folder.absolute()
         """The folder, whatever the working directory becomes."""
         self._stored, self._edited, self._checked = stored, edited, False
+        self._repeats = 0
         if isinstance(stored, Manifest):
             self.manifest = stored
         else:
-            self.manifest = concluded(stored, self._tally(self.read_records()), Ending(), complete=False)
+            records = self.read_records()
+            self._repeats = len(records) - len({record.request_id for record in records})
+            self.manifest = concluded(stored, self._tally(records), Ending(), complete=False)
 
     def damage(self, records: list[Record] | None = None) -> Iterator[str]:
         """What shows that the folder is not as the run left it. Given its records, every figure is recomputed."""
@@ -59,6 +62,8 @@ class Run(Displayable):
             return manifest
 
         yield from damage(self.home, self.manifest, recomputed, thorough=records is not None)
+        if self._repeats:
+            yield f"{RECORDS} repeats {self._repeats:,} of its records"
         if self._edited:
             yield f"the results in {MANIFEST} have been edited"
 
@@ -66,6 +71,11 @@ class Run(Displayable):
         if not self._checked and (found := next(self.damage(), None)):
             raise InputError(f"{self.folder} is damaged: {found}. Restore it from a copy; dagreplay verify says more.")
         self._checked = True
+
+    @property
+    def source_files(self) -> list[Path]:
+        """Where its trace was, as the user named it."""
+        return [Path(source["path"]).expanduser() for source in self.manifest.sources]
 
     @property
     def summary(self) -> Summary:
@@ -191,7 +201,7 @@ def open_unchecked(folder: Path) -> Run:
         fields = format_1.migrated(stored) if version == 1 else stored
         opening = msgspec.convert(fields, Manifest if fields["complete"] else Opening)
         _ = opening.replay, opening.server["description"]
-    except (OSError, UnicodeError, msgspec.DecodeError, KeyError, TypeError) as error:
+    except (OSError, UnicodeError, msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / MANIFEST}: is damaged ({error}). Restore it from a copy.") from None
     edited = version != 1 and opening.complete and stored.get("results_crc32") != results_crc32(stored)
     return Run(folder, opening, edited=edited)

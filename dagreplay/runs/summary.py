@@ -32,6 +32,7 @@ FLOOR_BOUND_SHARE = 0.5
 _GAP_NOTES: dict[Gap, str] = {
     "no_token_seen": "TTFT, ITL and latency are unknown for {}: no token was streamed before the end.",
     "one_delivery": "ITL is unknown for {}: the whole reply arrived in one chunk, as behind a gateway that buffers.",
+    "hidden_reasoning": "ITL is unknown for {}: only part of the reasoning was streamed, and its length is not given.",
     "client_stall": "Times are unknown for {}: the client was stalled while they were in flight.",
     "no_cached_count": "Cache reuse is unknown for {}: the server gave no cached count, or one above the prompt.",
 }

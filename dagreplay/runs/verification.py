@@ -73,7 +73,7 @@ def _terms(manifest: Manifest) -> audit.Terms:
         complete=manifest.complete,
         cut_off_due_ns=manifest.origin_perf_ns + s_to_ns(replay.duration_s) if replay.duration_s else None,
         template_tokens=[
-            {name: model["template_tokens"] for name, model in endpoint["models"].items()}
+            {name: model["template_tokens"] for name, model in endpoint.get("models", {}).items()}
             for endpoint in manifest.server.get("endpoints", [])
         ],
     )

@@ -24,6 +24,7 @@ FolderKind = Literal["run", "sweep"]
 _FILES: dict[FolderKind, tuple[str, ...]] = {"run": RUN_FILES, "sweep": SWEEP_FILES}  # The manifest comes first.
 _MARK_WITHIN_BYTES = 2**16
 _MANIFEST_MARK = rb'"dagreplay_version"\s*:'
+_DEMO_MARK = rb'"format": "built-in example"'
 _PAGE_MARK = rb'<meta name="generator" content="dagreplay">'
 _JOURNAL_MARK = rb"\ASQLite format 3\0.{52}dagr"
 # What `report` and `export` write into a run's folder, each with a pattern that tells it from a user's file.
@@ -54,7 +55,7 @@ def kind_of(folder: Path) -> FolderKind | None:
 
 
 def is_demo(folder: Path) -> bool:
-    return kind_of(folder / DEMO_RUNS[0]) == "run" and (folder / DEMO_TRACE).is_file()
+    return _has_mark(folder / DEMO_RUNS[0] / RUN_FILES[0], _DEMO_MARK) and (folder / DEMO_TRACE).is_file()
 
 
 def is_report(path: Path) -> bool:

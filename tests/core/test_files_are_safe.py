@@ -55,6 +55,7 @@ def test_a_users_file_in_the_output_folder_is_never_replaced(cli, name, command)
         "convert traces/a.jsonl --out agent.db",
         "export run --to csv --out run/records.jsonl",
         "report run --out run/run.json",
+        "export run --to csv --out traces/a.jsonl",
         "calibrate run --server base.toml --out base.toml",
     ],
 )
@@ -63,7 +64,7 @@ def test_an_output_is_never_an_input_a_run_or_a_recording(cli, command):
     dagreplay.convert(dagreplay.example_trace(4), "traces/a.jsonl")
     Path("link.jsonl").symlink_to("traces/a.jsonl")
     Path("base.toml").write_text("[step]\nbase_ms = 5\n")
-    dagreplay.simulate("traces", "run")
+    dagreplay.simulate("traces/a.jsonl", "run")
     with dagreplay.Journal("agent.db") as journal:
         journal.commit("a", "agent", None, {"messages": HELLO})
     before = contents()
@@ -128,6 +129,8 @@ DAMAGE = {
     "doubled": lambda: edit_records(lambda records: records * 2),
     "usage": lambda: edit_records(lambda records: [{**records[0], "usage_prompt_tokens": 999}, *records[1:]]),
     "metrics": lambda: edit_manifest(lambda manifest: manifest["metrics"]["ttft_ms"].update(p99=0.5)),
+    "graph": lambda: Path("run/graph.jsonl").write_text(""),
+    "null metrics": lambda: edit_manifest(lambda manifest: manifest.update(metrics=None)),
     "no metrics": lambda: edit_manifest(lambda manifest: manifest.update(metrics={})),
 }
 
@@ -141,6 +144,15 @@ def test_every_reader_notices_a_damaged_folder(cli, damage, released):
         result = cli(*command.split())
         assert (result.code, "damaged" in result.err) == (2, True), command
     assert cli("verify", "run").code != 0
+
+
+def test_an_edited_sweep_is_noticed(cli):
+    dagreplay.sweep(FIXTURE, "sweep", vary={"lanes": [1]}, jobs=1)
+    (point,) = read_lines("sweep/points.jsonl")
+    write_lines("sweep/points.jsonl", [point])
+    assert cli("report", "sweep").code == 0
+    write_lines("sweep/points.jsonl", [point | {"row": point["row"] | {"requests_per_s": 999}}])
+    assert "damaged" in cli("report", "sweep").err
 
 
 def test_a_folder_that_was_only_saved_another_way_is_whole():
@@ -163,6 +175,9 @@ CREDENTIALS = {
     "aws_secret_access_key": "secret-2",
     "extra_headers": {"Authorization": "Bearer secret-3", "Ocp-Apim-Subscription-Key": "secret-4", "X-Team": "kept"},
     "data_sources": [{"parameters": {"authentication": {"type": "api_key", "key": "secret-5"}}}],
+    "openai_key": "secret-8",
+    "gateway": {"headers": [["Authorization", "secret-9"], {"name": "api-key", "value": "secret-10"}]},
+    "fallbacks": [{"databricks_token": "secret-11", "urls": ["https://me:secret-12@example.test"]}],
     "litellm": {"accessToken": "secret-6", "api_base": "https://me:secret-7@example.test/v1"},
 }
 HARMLESS = {"prompt_cache_key": "kept", "eos_token": "kept", "temperature": 0.5}
@@ -195,8 +210,11 @@ def test_no_credential_reaches_a_journal_and_messages_and_tools_are_untouched(th
     else:
         with dagreplay.Journal("agent.db") as journal:
             journal.commit("a", "agent", None, inputs | CREDENTIALS)
+            remote_tool = {"type": "mcp", "authorization": "secret-13", "headers": {"X-Api-Key": "secret-14"}}
+            journal.commit("b", "agent", None, {"messages": HELLO, "tools": [*tools, remote_tool]})
+        assert json.loads(dagreplay.load("agent.db").graph.recorded["b"].body())["tools"][0] == tools[0]
     assert not [path for path, content in contents().items() if b"secret-" in content]
-    (call,) = dagreplay.load("agent.db").graph.recorded.values()
+    call, *_ = dagreplay.load("agent.db").graph.recorded.values()
     stored = json.loads(call.body())
     assert (stored.items() >= inputs.items(), stored["extra_headers"]) == (True, {"X-Team": "kept"})
 

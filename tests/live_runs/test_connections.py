@@ -1,11 +1,19 @@
 import os
+import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import trustme
 
 import dagreplay
 from benchmarks.connections import agent_ttfts_ms
 from benchmarks.servers import distant_referee
 from tests.support.processes import started
+from tests.support.scripted import stream_bytes
 from tests.support.traces import MS, records_of, row, synthetic, write_trace
 
 
@@ -71,3 +79,46 @@ def test_a_certificate_for_another_name_is_called_that_and_insecure_gets_past_it
         assert dagreplay.run(trace, "run", url=server.url, insecure=True).exit_code == 0
         with dagreplay.record(server.url, "agent.db", insecure=True) as proxy:
             assert dagreplay.run(trace, "proxied", url=proxy.url).exit_code == 0
+
+
+@contextmanager
+def two_thread_server(tls=None):
+    """Each connection has a thread to itself for as long as it is open, and a reply takes 200 ms."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("content-length", 0)))
+            time.sleep(0.2 * ("x-replay-request-id" in self.headers))
+            self.send_response(200)
+            self.send_header("content-length", len(stream_bytes()))
+            self.end_headers()
+            self.wfile.write(stream_bytes())
+
+        do_GET = do_POST
+
+    class Server(HTTPServer):
+        request_queue_size = 64
+
+        def process_request(self, connection, address):
+            threads.submit(self.serve_connection, connection, address)
+
+        def serve_connection(self, connection, address):
+            with suppress(OSError), tls.wrap_socket(connection, server_side=True) if tls else connection as ready:
+                self.finish_request(ready, address)
+
+    with ThreadPoolExecutor(2) as threads, Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http{'s' * bool(tls)}://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("uses_tls", "workers"), [(False, 1), (False, 2), (True, 1)])
+def test_idle_sockets_starve_no_request_and_a_queue_for_threads_stays_in_ttft(uses_tls, workers):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
+    with two_thread_server(tls if uses_tls else None) as url:
+        options = {"model": "m", "insecure": True, "stall_s": 10, "workers": workers}
+        run = dagreplay.run(synthetic("chains --plays 8 --turns 1"), url=url, **options)
+    assert (run.counts["ok"], run.metrics["ttft_ms"]["max"] > 600) == (8, True)

@@ -31,7 +31,7 @@ def streaming_ms(record):
     return (record["last_token_perf_ns"] - record["first_token_perf_ns"]) / MS
 
 
-@pytest.mark.parametrize("chunks", [[TEXT] * 2 + [EMPTY] * 18, [TEXT] + [{}] * 19, [EMPTY] * 20])
+@pytest.mark.parametrize("chunks", [[TEXT] * 2 + [EMPTY] * 18, [TEXT] + [{}] * 19, [EMPTY] * 20, [TEXT] + [EMPTY] * 20])
 def test_an_empty_delta_after_the_role_chunk_is_a_token(chunks):
     run, record = one_request(paced(*chunks), 20)
     assert (record["stream_chunks"], run.metrics["latency_ms"]["p50"] > 150) == (20, True)
@@ -51,6 +51,11 @@ def test_itl_divides_by_the_tokens_that_were_streamed(reasoning, streamed_tokens
         run.metrics["itl_ms"]["p50"] == record["itl_ms"] == pytest.approx(streaming_ms(record) / (streamed_tokens - 1))
     )
     assert record["streamed_tokens"] == streamed_tokens
+
+
+def test_a_summary_of_the_reasoning_leaves_itl_unknown():
+    run, _ = one_request(paced({"reasoning": "in short"}, *[TEXT] * 5, usage={"reasoning_tokens": 15}), 20)
+    assert (run.metrics["itl_ms"], "only part of the reasoning" in repr(run)) == (None, True)
 
 
 def test_a_reply_in_one_chunk_has_no_itl_and_the_summary_says_why():
@@ -133,8 +138,10 @@ def test_a_stalled_client_is_named_and_its_pause_is_not_the_servers_time(workers
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_lane_that_is_turned_away_waits_as_long_as_it_is_told(workers):
     async def limited(call):
-        if call.id in ("0", "1"):
-            return web.Response(status=429 if call.id == "0" else 503, headers={"Retry-After": "0.3"})
+        if call.id == "0":
+            return web.Response(status=429, headers={"Retry-After": "0.3"})
+        if call.id == "1":
+            return web.Response(body=event(error={"message": "The request queue is full.", "code": 503}))
         return web.Response(status=500) if call.id == "2" else await exact(call)
 
     trace = write_trace(*(row(f"{number}", play=f"p{number}") for number in range(6)))
@@ -143,7 +150,8 @@ def test_a_lane_that_is_turned_away_waits_as_long_as_it_is_told(workers):
     records = records_of("run")
     for later in records.values():
         if earlier := records.get(later["gated_by"]):
-            expected = ("backoff", 300 * MS) if earlier["request_id"] in "01" else ("admission", 0)
+            waits = {"0": ("backoff", 300 * MS), "1": ("backoff", 1000 * MS)}
+            expected = waits.get(earlier["request_id"], ("admission", 0))
             assert (later["gate"], later["due_perf_ns"] - earlier["end_perf_ns"]) == expected
     assert [record["gate"] for record in records.values()].count("backoff") == 2
     assert sorted(call.id for call in calls if call.id) == list("012345")

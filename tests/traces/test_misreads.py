@@ -44,12 +44,12 @@ def test_timestamps_that_look_like_seconds_are_questioned(cli, first, gap, doubt
     assert (told.shortest_duration_s, told.notes) == (pytest.approx(40 * gap), [])
 
 
-def journal_with_child():
+def journal_with_child(joined="work"):
     with dagreplay.Journal("agent.db") as journal:
         for branch, agent, parent, start_s, end_s, after in (
             ("ask", "main", None, 0, 1, ()),
             ("work", "child", "main", 1, 61, ()),
-            ("resume", "main", None, 61.5, 62, "work"),
+            ("resume", "main", None, 61.5, 62, joined),
         ):
             inputs = {"messages": [{"role": "user", "content": branch}]}
             journal.commit(branch, agent, parent, inputs, started_s=start_s, ended_s=end_s, after=after)
@@ -121,3 +121,7 @@ def test_compare_shows_the_settings_that_were_in_effect():
         "time_scale": {"a": 0.5, "b": 2}
     }
     assert dagreplay.compare(first, dagreplay.simulate(dagreplay.convert(trace, "t.jsonl"))).to_dict()["settings"] == {}
+
+
+def test_a_child_that_no_commit_waits_for_is_pointed_out():
+    assert "`after`" in repr(dagreplay.simulate(journal_with_child(joined=())[0]))

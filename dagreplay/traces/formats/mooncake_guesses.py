@@ -29,12 +29,6 @@ def holds_only_new_tokens(
     pairs = [pair for turns in sessions for pair in pairwise(turns)]
     if not pairs:
         return False
-    if all(builder.is_private(later.prompt) for _, later in pairs):
-        reading.doubt(
-            f"{file.name}: later turns have no hash_ids, so each row is taken as its whole prompt. "
-            "If a row holds only its turn's new tokens, as for AIPerf, use --mooncake-rows new."
-        )
-        return False
     # A prompt shorter than a block changes its only id as it grows, so growth from one says nothing.
     telling = [
         builder.shared_depth(earlier.prompt, later.prompt) == 0
@@ -42,6 +36,11 @@ def holds_only_new_tokens(
         if not builder.is_private(later.prompt)
         and not earlier.request.input_length < min(block_tokens, later.request.input_length)
     ]
+    if not telling:
+        reading.doubt(
+            f"{file.name}: the hash ids do not show whether a later turn's row is its whole prompt, so it is taken as "
+            "that. If it is only the turn's new tokens, as for AIPerf, use --mooncake-rows new; if not, whole."
+        )
     if 2 * sum(telling) <= len(telling):
         return False
     reading.doubt(
@@ -74,7 +73,9 @@ def accumulate_turns(turns: Sequence[Draft], builder: TreeBuilder, block_tokens:
 
 def doubt_timestamps(file: TraceFile, drafts: Sequence[Draft], reading: Reading) -> None:
     """Mooncake's timestamps are milliseconds, but guidellm and others write seconds."""
-    arrivals_ns = {draft.request.not_before_ns for draft in drafts if not draft.request.edges}
+    arrivals_ns = {
+        draft.request.not_before_ns for draft in drafts if draft.request.not_before_ns or not draft.request.edges
+    }
     if reading.options.timestamp_unit or len(arrivals_ns) < _FEWEST_ARRIVALS:
         return
     span_ns = max(arrivals_ns) - min(arrivals_ns)

@@ -1,5 +1,6 @@
 """The edges between commits that a framework made, from its agents, parents and dependencies."""
 
+from bisect import bisect_right, insort
 from collections.abc import Iterator, Mapping, Sequence
 
 from dagreplay.journal.events import Wait
@@ -56,3 +57,19 @@ def _recorded_gap_ns(commit: Commit, wait: Wait, by_branch: Mapping[str, Commit]
     earlier = by_branch[wait.branch].details
     anchor_ns = earlier.ended_ns if wait.trigger == "completion" else earlier.started_ns
     return None if anchor_ns is None else max(0, commit.details.started_ns - anchor_ns)
+
+
+def unjoined_children(commits: Sequence[tuple[Commit, Sequence[Edge]]]) -> list[str]:
+    """The commits that began just after one of their agent's children ended, and do not say that they waited for it."""
+    awaited = {edge.parent for _, edges in commits for edge in edges}
+    ends_ns: dict[str | None, list[int]] = {}
+    for commit, _ in commits:
+        if commit.parent and commit.details.ended_ns is not None and commit.branch not in awaited:
+            insort(ends_ns.setdefault(commit.parent, []), commit.details.ended_ns)
+    found = []
+    for commit, edges in commits:
+        pause_ns, start_ns = max((edge.delay_ns for edge in edges), default=0), commit.details.started_ns
+        children_ns = ends_ns.get(commit.agent, [])
+        if start_ns and bisect_right(children_ns, start_ns) > bisect_right(children_ns, start_ns - pause_ns // 2):
+            found.append(commit.branch)
+    return found

@@ -9,7 +9,7 @@ from dagreplay.traces.conversations import from_last_predecessor
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.formats.mooncake import UNKNOWN_MODEL
 from dagreplay.traces.formats.recordings.commits import Commit, Recording
-from dagreplay.traces.formats.recordings.declared import declared_edges
+from dagreplay.traces.formats.recordings.declared import declared_edges, unjoined_children
 from dagreplay.traces.formats.recordings.inference import link_calls, successful_attempts
 from dagreplay.traces.formats.recordings.lengths import BLOCK_TOKENS, PromptPlacer, estimate_tokens
 from dagreplay.traces.reading import Reading
@@ -51,6 +51,11 @@ def lower(files: Sequence[TraceFile], recording: Recording, reading: Reading) ->
             _frozen_input(commit, settings, recording),
         )
         drafts.append(Draft(request, prompt, commit.file, commit.line))
+    if unjoined := unjoined_children([(commit, edges) for commit, _, _, edges in entries[: len(declared)]]):
+        reading.doubt(
+            f"A child ended during its parent's pause in {counted(len(unjoined), 'place')}, first before "
+            f"{unjoined[0]!r}, but no commit names it in `after`. That pause is replayed whole, as a tool's delay."
+        )
     if unverified := [commit.branch for commit, *_ in entries if commit.call and not commit.verified]:
         reading.note(
             f"Unverified, for lack of a digest: {counted(len(unverified), 'snapshot')}, first {unverified[0]!r}."
