@@ -54,6 +54,8 @@ class Request(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True
     frozen: FrozenInput | None = None
     carried: dict[str, object] | None = None
     """Fields of the v2 format that only `convert` uses."""
+    reply_tokens: int = 0
+    """This prompt is its session's previous prompt, then this many tokens of that one's reply, then the rest."""
 
 
 def total_tokens(request: Request) -> int:
