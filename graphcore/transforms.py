@@ -110,9 +110,12 @@ def _scale_tokens(graph: Graph, scale: Fraction) -> Graph:
 
     def resize(request: Request) -> Request:
         carried = {key: value for key, value in (request.carried or {}).items() if key != "output_token_ids"}
+        input_length = max(1, scaled(request.input_length))
         return replace(
             request,
-            input_length=max(1, scaled(request.input_length)),
+            input_length=input_length,
+            # Rounded down, so that it still fits both the reply and the prompt's growth.
+            reply_tokens=min(request.reply_tokens * scale.numerator // scale.denominator, input_length - 1),
             output_length=request.output_length and max(1, scaled(request.output_length)),
             carried=carried or None,
         )

@@ -80,6 +80,7 @@ def _play_lines(graph: Graph) -> Iterator[Iterator[bytes]]:
             [EdgeRow(e.parent, e.trigger, e.delay_ns / NS_PER_MS, e.relation) for e in request.edges],
             ordinal,
             None if request.recorded_ns is None else request.recorded_ns / NS_PER_MS,
+            request.reply_tokens,
             **(request.carried or {}),  # type: ignore[arg-type]
         )
         return _encode(row) + b"\n"

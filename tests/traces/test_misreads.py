@@ -21,8 +21,16 @@ def test_rows_of_only_new_tokens_are_added_up_and_the_summary_says_so():
     trace = dagreplay.load(path)
     assert prompts(trace) == [2048, 2448, 2748]
     assert (shared_blocks(trace, "row:0", "row:2"), shared_blocks(trace, "row:1", "row:2")) == (4, 4)
+    assert [request.reply_tokens for request in trace.graph.requests] == [0, 100, 100]
     assert "only its new tokens" in repr(dagreplay.simulate(trace))
     assert prompts(dagreplay.load(path, mooncake_rows="whole")) == [2048, 300, 200]
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, [0, 100, 100]), (0.333, [0, 33, 33]), (0.0001, [0, 0, 0])])
+def test_convert_keeps_how_much_of_a_reply_the_next_prompt_repeats(scale, expected):
+    path = dagreplay.convert(turns((2048, [1, 2, 3, 4]), (300, [5]), (200, [6])), "v2.jsonl", token_scale=scale)
+    assert [request.reply_tokens for request in dagreplay.load(path).graph.requests] == expected
+    assert path.read_text().count("reply_tokens") == sum(map(bool, expected))
 
 
 @pytest.mark.parametrize("rows", [[(600, [1, 2]), (700, [1, 3])], [(100, [1]), (700, [2, 3])]])

@@ -32,6 +32,9 @@ BAD_SECOND_ROWS = {
     "alias": row("b", input_tokens=99),
     "<= 50000000": row("b", output=10**12),
     "source_play_ordinal changes": row("b", source_play_ordinal=0),
+    "no reply comes before it": row("b", edge("a"), session="other", ids=[1, 2], reply_tokens=1),
+    "the reply of 'a' has only 1": row("b", edge("a"), ids=[1, 2], reply_tokens=2),
+    "grows by only 0": row("b", edge("a"), reply_tokens=1),
     "a second header": header(),
 }
 

@@ -1,7 +1,8 @@
 """Agentic Mooncake v2: a header, then one request to a line with its edges spelled out."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from sys import intern
 from typing import Annotated, ClassVar, Final, Literal
 
@@ -13,7 +14,7 @@ from dagreplay.traces.files import TraceFile
 from dagreplay.traces.hash_ids import HashIdReader
 from dagreplay.traces.reading import Reading, RowError
 from dagreplay.traces.schema import RowDecoder, Schema
-from graphcore.errors import InputError
+from graphcore.errors import FAULTS_SHOWN, InputError
 from graphcore.graph import Edge, Graph, Relation, Request, Trigger
 from graphcore.tree_builder import Position, TreeBuilder
 from graphcore.units import ms_to_ns
@@ -78,6 +79,7 @@ class AgenticRow(CarriedFields):
     dependencies: list[EdgeRow] | None = None
     source_play_ordinal: Annotated[int, Meta(ge=0)] | None = None
     recorded_api_time_ms: Milliseconds | None = None
+    reply_tokens: Tokens = 0
 
 
 def is_header(text: str) -> bool:
@@ -126,6 +128,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
             None if row.recorded_api_time_ms is None else ms_to_ns(row.recorded_api_time_ms),
             None,
             row.carried(row.output_length, reading),
+            row.reply_tokens,
         )
         return row.play_id, request, read_prompt(row.hash_ids, row.input_length, block_tokens)
 
@@ -133,7 +136,28 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     for file, line, parsed in reading.each(files, parse):
         if parsed:
             plays.setdefault(parsed[0], []).append(Draft(parsed[1], parsed[2], file, line))
-    return assemble(files, _in_play_order(plays, ordinals), builder, block_tokens)
+    graph = assemble(files, _in_play_order(plays, ordinals), builder, block_tokens)
+    if faults := list(islice(chain.from_iterable(map(_reply_faults, plays.values())), FAULTS_SHOWN + 1)):
+        raise InputError(*faults)
+    return graph
+
+
+def _reply_faults(play: list[Draft]) -> Iterator[str]:
+    continuing = [draft for draft in play if draft.request.reply_tokens]
+    by_id = {draft.request.id: draft.request for draft in play} if continuing else {}
+    for draft in continuing:
+        request = draft.request
+        followed = [by_id[edge.parent] for edge in request.edges if edge.relation == "sequence"]
+        previous = next((turn for turn in followed if turn.session_id == request.session_id), None)
+        if previous is None:
+            cause = "the request has no sequence dependency in its own session, so no reply comes before it"
+        elif request.reply_tokens > previous.output_length:
+            cause = f"the reply of {previous.id!r} has only {previous.output_length}"
+        elif request.reply_tokens > (growth := request.input_length - previous.input_length):
+            cause = f"the prompt grows by only {max(0, growth)} after {previous.id!r}"
+        else:
+            continue
+        yield f"{draft.file.place(draft.line)}: reply_tokens is {request.reply_tokens}, but {cause}. Correct that."
 
 
 def _in_play_order(plays: dict[str, list[Draft]], ordinals: dict[str, int | None]) -> list[DraftPlay]:

@@ -65,9 +65,9 @@ def accumulate_turns(turns: Sequence[Draft], builder: TreeBuilder, block_tokens:
     # Beyond the first prompt's whole blocks lies a reply, so no other session shares any of it.
     opening = builder.truncate(turns[0].prompt, lengths[0] // block_tokens)
     history = builder.extend_private(opening, lengths[-1] // block_tokens - opening[1])
-    for draft, tokens in zip(turns[1:], lengths[1:], strict=True):
+    for (earlier, draft), tokens in zip(pairwise(turns), lengths[1:], strict=True):
         whole_blocks, rest = divmod(tokens, block_tokens)
-        draft.request = replace(draft.request, input_length=tokens)
+        draft.request = replace(draft.request, input_length=tokens, reply_tokens=earlier.request.output_length)
         draft.prompt = builder.extend_private(builder.truncate(history, whole_blocks), int(rest > 0))
 
 
