@@ -16,7 +16,7 @@ from graphcore.prefix_tree import PrefixTree
 
 Trigger = Literal["dispatch", "completion"]
 Relation = Literal["sequence", "spawn", "join", "replay_barrier"]
-Endpoint = Literal["chat", "completions"]
+Endpoint = Literal["chat", "completions", "messages", "responses"]
 
 
 class Edge(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
@@ -83,6 +83,10 @@ class RecordedCall(Protocol):
 
     def body(self) -> bytes:
         """The request body as frozen, or an error."""
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The headers that give the body its meaning, such as the API's version. Never a key."""
 
     @property
     def digest(self) -> str:

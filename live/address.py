@@ -9,8 +9,9 @@ from yarl import URL
 from graphcore.errors import InputError
 from graphcore.graph import Endpoint
 from live.credentials import HIDDEN
+from live.protocols import PROTOCOLS, protocol_at
 
-PATHS: dict[Endpoint, str] = {"chat": "/chat/completions", "completions": "/completions"}
+PATHS: dict[Endpoint, str] = {name: protocol.path for name, protocol in PROTOCOLS.items()}
 
 
 @attrs.frozen
@@ -32,7 +33,7 @@ class Address:
         if not valid:  # The text is not repeated, since it may hold a password.
             raise InputError(f"{option} is not an http or https URL. Write it like http://localhost:8000.")
         given = url.path.rstrip("/")
-        path = given.removesuffix(PATHS["chat"]).removesuffix(PATHS["completions"])
+        path = given.removesuffix(protocol.path) if (protocol := protocol_at(given)) else given
         if path == given and not re.search(r"/v\d+\w*(/openai)?$", path):
             path += "/v1"
         login = "Basic " + b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()

@@ -9,9 +9,12 @@ from typing import Any
 HIDDEN = "***"
 _UNMISTAKABLE_CHARS = 8
 
-PROMPT_KEYS = frozenset({"messages", "prompt", "suffix", "prediction", "documents", "logit_bias"})
+PROMPT_KEYS = frozenset(
+    {"messages", "prompt", "system", "input", "instructions", "suffix", "prediction", "documents", "logit_bias"}
+)
 """The fields of a body that the model reads. Nothing under them is touched."""
-_SCHEMA_KEYS = {"function", "functions", "custom", "input_schema", "schema", "json_schema", "guided_json", "json"}
+_SCHEMA_KEYS = {"function", "functions", "custom", "schema", "json_schema", "guided_json", "json"}
+_SCHEMA_KEYS |= {"input_schema", "output_schema", "input_examples"}
 """A tool may well have a parameter called `password`, so nothing under these is touched either."""
 
 # Matched against a key's words, joined by underscores.

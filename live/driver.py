@@ -112,7 +112,7 @@ class Driver:
         for _ in range(_STARTS_PER_TURN):
             if (release := engine.take(now_ns)) is None:
                 break
-            exchange = Exchange(release.record, keep_output=release.request.frozen is not None)
+            exchange = Exchange(release.record, self._maker.reply_reader(release.request))
             exchange.task = self._loop.create_task(self._send(release, exchange))
             self._exchanges[release.index] = exchange
             self._gaps.last_start_ns = now_ns

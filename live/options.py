@@ -11,9 +11,9 @@ import attrs
 from graphcore.declaring import declared
 from graphcore.errors import InputError, require_amount, require_amount_or_zero, require_count
 from graphcore.graph import Endpoint
-from live.dialects import RESERVED_KEYS
 from live.headers import REPLAY_HEADERS, SESSION_HEADERS
 from live.prompts import PromptKind
+from live.protocols import PROTOCOLS
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
@@ -57,7 +57,7 @@ class LiveOptions:
         example="big=llama-70b",
         converter=_own_copy,
     )
-    endpoint: Endpoint = declared("Which API synthetic prompts go to.", "chat")
+    endpoint: Endpoint = declared("Which API synthetic prompts go to. A frozen input goes back to its own.", "chat")
     prompts: PromptKind = declared("Send words, or token ids (to the completions endpoint).", "text")
     salt: str = declared(
         "Repeat an earlier run's bodies byte for byte. By default it is fresh, so the cache starts cold.",
@@ -105,9 +105,11 @@ class LiveOptions:
         if not self.urls:
             raise InputError("A live run needs --url, such as http://localhost:8000.")
         if self.prompts == "tokens" and self.endpoint != "completions":
-            raise InputError("Chat takes no token ids. Add --endpoint completions to --prompts tokens.")
+            raise InputError("Only completions take token ids. Add --endpoint completions to --prompts tokens.")
         given = {key for key, value in self.extra_body.items() if (key, value) != ("min_tokens", None)}
-        if reserved := sorted(RESERVED_KEYS & given):
+        protocol = PROTOCOLS[self.endpoint]
+        set_by_the_trace = {"model", "stream", "messages", "prompt", "min_tokens", protocol.history_key}
+        if reserved := sorted(given & {*set_by_the_trace, *protocol.limit_keys}):
             raise InputError(f"--extra-body may not set {', '.join(reserved)}: the replay sets that. Remove it.")
         if not _HEADER_VALUE.fullmatch(self.api_key or ""):
             raise InputError("The API key holds a line break or a control character. Set it again.")
@@ -119,6 +121,12 @@ class LiveOptions:
                 raise InputError("A --header has a character that HTTP forbids. Write it as 'Name: value'.")
             if name.lower() in _MANAGED_HEADERS:
                 raise InputError(f"--header may not set {name}: the replay sets that. Remove it.")
+
+    def headers_for(self, endpoint: Endpoint, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
+        """The headers that an API needs, with those of a frozen input, less any that the user sets."""
+        needed = {**PROTOCOLS[endpoint].headers(self.api_key), **(recorded or {})}
+        taken = {name.lower() for name in self.headers}
+        return {name: value for name, value in needed.items() if name not in taken}
 
     def served_name(self, trace_model: str) -> str | None:
         """The model that the user chose for one of the trace's, if any."""

@@ -7,8 +7,9 @@ import msgspec
 
 from live.address import Address
 from live.connections import Evidence
-from live.dialects import STREAMING, Dialect, merged_fields
+from live.dialects import Dialect, merged_fields
 from live.options import LiveOptions
+from live.protocols import PROTOCOLS
 
 
 @attrs.frozen
@@ -41,13 +42,12 @@ class Envelope:
     """The bytes of a synthetic request around its prompt."""
 
     def __init__(self, model: str, dialect: Dialect, options: LiveOptions) -> None:
-        streaming = STREAMING if dialect.takes_stream_options else {"stream": True}
-        fields = merged_fields({"model": model, **streaming, **dialect.fields}, options.extra_body)
+        protocol = PROTOCOLS[options.endpoint]
+        removed = {} if dialect.takes_stream_options else {"stream_options": None}
+        own_fields = {"model": model, **protocol.replay_fields, **dialect.fields}
+        fields = merged_fields(own_fields, {**removed, **options.extra_body})
         length_keys = [key for key in dialect.length_keys if key not in options.extra_body]
-        if options.endpoint == "chat":
-            opening, self.closing = b'"messages":[{"role":"user","content":"', b'"}]}'
-        else:
-            opening, self.closing = (b'"prompt":"', b'"}') if options.prompts == "text" else (b'"prompt":[', b"]}")
+        opening, self.closing = protocol.prompt_frame(token_ids=options.prompts == "tokens")
         self._lengths = len(length_keys)
         self._length_format = b"{" + b"".join(b'"%b":%%d,' % key.encode() for key in length_keys)
         self._after_lengths = msgspec.json.encode(fields)[1:-1] + b"," + opening

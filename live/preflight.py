@@ -13,10 +13,11 @@ from graphcore.oversize import find_oversize
 from graphcore.record import Record
 from live.address import Address
 from live.connections import Evidence
-from live.dialects import CONTEXT_LIMIT_KEYS, DIALECTS, PLACEHOLDER_MODEL, PROMPT_LIMIT_KEYS, Dialect
+from live.dialects import CONTEXT_LIMIT_KEYS, PLACEHOLDER_MODEL, PROMPT_LIMIT_KEYS, Dialect
 from live.options import LiveOptions
 from live.plan import Plan, ServedModel, Target
 from live.prober import PROBE_OUTPUT_TOKENS, Listing, Prober
+from live.protocols import PROTOCOLS
 from live.requests import PROMPT_TOLERANCE
 from live.transport import open_connections
 from live.words import TOKEN_IDS, WORDS
@@ -49,7 +50,8 @@ async def _examine(address: Address, graph: Graph, options: LiveOptions, notes: 
     async with open_connections(address, options, Evidence()) as connections:
         prober = Prober(address, options, connections)
         needs_list = any(options.served_name(name) is None for name in synthetic)
-        examiner = _Examiner(prober, await prober.list_models(retry=needs_list), options, notes)
+        listing = await prober.list_models(set(frozen.values()), retry=needs_list)
+        examiner = _Examiner(prober, listing, options, notes)
         names = {trace_model: examiner.served_name(trace_model) for trace_model in synthetic}
         served = {name: await examiner.learn(name) for name in dict.fromkeys(names.values())}
         dialects = [await examiner.check_frozen(graph, model, endpoint) for model, endpoint in frozen.items()]
@@ -140,9 +142,7 @@ class _Examiner:
         dialect = None
         if name not in self.listing.models and (self.listing.models or self.listing.failure):
             plain = attrs.evolve(self.options, endpoint=endpoint, prompts="text", extra_body={})
-            dialect, _ = await self._find_dialect(
-                name, _INVITES_A_SHORT_REPLY, plain, [d for d in DIALECTS if not d.fields]
-            )
+            dialect, _ = await self._find_dialect(name, _INVITES_A_SHORT_REPLY, plain, only_caps=True)
         limit = self._limit(name, (*CONTEXT_LIMIT_KEYS, *PROMPT_LIMIT_KEYS))
         measured = (r for r in graph.requests if r.model == trace_model and r.frozen and not r.frozen.lengths_estimated)
         if limit and (over := next((request for request in measured if request.input_length > limit), None)):
@@ -153,12 +153,14 @@ class _Examiner:
         return dialect
 
     async def _find_dialect(
-        self, name: str, prompt: bytes, options: LiveOptions, dialects: Iterable[Dialect] = DIALECTS
+        self, name: str, prompt: bytes, options: LiveOptions, *, only_caps: bool = False
     ) -> tuple[Dialect, bool]:
         """The first dialect that forces the length, or else the first that is accepted; and which of the two."""
+        protocol = PROTOCOLS[options.endpoint]
+        dialects = [dialect for dialect in protocol.dialects if not (only_caps and dialect.fields)]
         accepted: list[Dialect] = []
         refusals: list[Record] = []
-        for takes_stream_options in (True, False):
+        for takes_stream_options in (True, False) if "stream_options" in protocol.replay_fields else (True,):
             for dialect in (attrs.evolve(d, takes_stream_options=takes_stream_options) for d in dialects):
                 if accepted and not dialect.fields:  # Nothing further down can force the length either.
                     break

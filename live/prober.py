@@ -1,7 +1,7 @@
 """Small requests to one endpoint before the origin. They obey the time limits, and outlast a passing failure."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from time import perf_counter_ns
 from typing import Any
 
@@ -9,14 +9,16 @@ import attrs
 import msgspec
 
 from graphcore.errors import InputError
+from graphcore.graph import Endpoint
 from graphcore.record import Record
 from graphcore.units import NS_PER_S
-from live.address import PATHS, Address
+from live.address import Address
 from live.connections import Connections
 from live.dialects import Dialect
 from live.network import NETWORK_ERRORS, describe_network_error, fault_text
 from live.options import LiveOptions
 from live.plan import Envelope
+from live.protocols import PROTOCOLS
 from live.sockets import chosen_socket
 from live.transport import Exchange, make_redactor
 
@@ -57,22 +59,24 @@ class Prober:
         self.address, self._options, self._connections = address, options, connections
         self._redactor = make_redactor(options)
 
-    async def list_models(self, *, retry: bool) -> Listing:
-        listing = await self._list_once()
+    async def list_models(self, endpoints: Iterable[Endpoint], *, retry: bool) -> Listing:
+        """`endpoints` are those that the run will use, since Anthropic wants its headers here too."""
+        headers = {name: value for kind in endpoints for name, value in self._options.headers_for(kind).items()}
+        listing = await self._list_once(headers)
         for pause_s in _PAUSES_S if retry else ():
             if listing.may_pass:
                 await asyncio.sleep(pause_s)
-                listing = await self._list_once()
+                listing = await self._list_once(headers)
         return listing
 
     async def post(self, model: str, dialect: Dialect, prompt: bytes, options: LiveOptions) -> Record:
         envelope = Envelope(model, dialect, options)
         body = envelope.opening(PROBE_OUTPUT_TOKENS) + prompt + envelope.closing
-        probe = await self._post_once(PATHS[options.endpoint], body)
+        probe = await self._post_once(options.endpoint, body)
         for pause_s in _PAUSES_S:
             if probe.status == "error" and (_may_pass(probe.http_status) or probe.http_status in (None, 200)):
                 await asyncio.sleep(min(_LONGEST_PAUSE_S, max(pause_s, (probe.retry_after_ns or 0) / NS_PER_S)))
-                probe = await self._post_once(PATHS[options.endpoint], body)
+                probe = await self._post_once(options.endpoint, body)
         return probe
 
     def refusal(self, model: str, probe: Record, listing: Listing) -> InputError:
@@ -90,12 +94,13 @@ class Prober:
     def _limit_s(self, usual_s: float) -> float:
         return max(_LEAST_TIMEOUT_S, min(usual_s, self._options.timeout_s or usual_s))
 
-    async def _list_once(self) -> Listing:
+    async def _list_once(self, headers: Mapping[str, str]) -> Listing:
         limit_s, socket, body = self._limit_s(min(_LISTING_TIMEOUT_S, self._options.stall_s)), None, b""
         try:
             async with asyncio.timeout(limit_s):
                 chosen_socket.set(socket := await self._connections.connect())
-                async with self._connections.session.get(self.address.at("/models"), allow_redirects=False) as got:
+                url = self.address.at("/models")
+                async with self._connections.session.get(url, headers=headers, allow_redirects=False) as got:
                     while len(body) < _LISTING_BYTES and (data := await got.content.readany()):
                         body += data
         except (TimeoutError, *NETWORK_ERRORS) as error:
@@ -115,9 +120,10 @@ class Prober:
         except (ValueError, LookupError, TypeError, RecursionError):
             return Listing()
 
-    async def _post_once(self, path: str, body: bytes) -> Record:
-        exchange = Exchange(record := Record("probe", "", ""))
-        sending = asyncio.create_task(exchange.send(self._connections, self.address.at(path), body, {}, self._redactor))
+    async def _post_once(self, endpoint: Endpoint, body: bytes) -> Record:
+        protocol, headers = PROTOCOLS[endpoint], self._options.headers_for(endpoint)
+        exchange, url = Exchange(record := Record("probe", "", ""), protocol.reader()), self.address.at(protocol.path)
+        sending = asyncio.create_task(exchange.send(self._connections, url, body, headers, self._redactor))
         began_ns = perf_counter_ns()
         total_s, silence_s = self._limit_s(_PROBE_TIMEOUT_S), max(_LEAST_TIMEOUT_S, self._options.stall_s)
         try:

@@ -6,11 +6,12 @@ from graphcore.engine import Release
 from graphcore.graph import Request
 from graphcore.record import Record
 from graphcore.sticky import SessionHomes
-from live.frozen import for_replay
 from live.headers import ReplayHeaders
 from live.job import Job
 from live.plan import Envelope
 from live.prompts import PromptMaker
+from live.protocols import PROTOCOLS
+from live.reply import Reply
 from live.words import TOKEN_BYTES
 
 PROMPT_TOLERANCE = 0.02
@@ -22,6 +23,7 @@ class RequestMaker:
         graph, plan, options = job.graph, job.plan, job.plan.options
         cache_bytes = min(most_cache_bytes, _working_set_bytes(job))
         self._graph, self._plan = graph, plan
+        self._synthetic_reader = PROTOCOLS[options.endpoint].reader
         self._parent_sessions = graph.parent_sessions
         self._headers = ReplayHeaders(options.session_headers, options.headers)
         self._removed_keys = {key for key, value in options.extra_body.items() if value is None}
@@ -44,14 +46,23 @@ class RequestMaker:
         record = release.record
         play_token = f"{self._plan.run_token}-{self._graph.play_number(release.index)}"
         parent = self._parent_sessions.get((record.play_id, record.session_id))
-        return self._headers.of(record.request_id, play_token, record.session_id, parent)
+        headers = self._headers.of(record.request_id, play_token, record.session_id, parent)
+        if frozen := release.request.frozen:
+            headers |= self._plan.options.headers_for(frozen.endpoint, self._graph.recorded[frozen.key].headers)
+        return headers
+
+    def reply_reader(self, request: Request) -> Reply:
+        if request.frozen:
+            return PROTOCOLS[request.frozen.endpoint].reader(keep_output=True)
+        return self._synthetic_reader()
 
     def body_pieces(self, index: int) -> Iterator[bytes]:
         """Each piece is little work, so that building can stop between them."""
         request = self._graph.requests[index]
         if request.frozen:
             recorded = self._graph.recorded[request.frozen.key].body()
-            yield for_replay(recorded, self._plan.options.served_name(request.model), self._removed_keys)
+            model = self._plan.options.served_name(request.model)
+            yield PROTOCOLS[request.frozen.endpoint].for_replay(recorded, model, self._removed_keys)
             return
         number = self.target_number(index)
         envelope = self._envelopes[number][request.model]

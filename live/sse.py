@@ -1,8 +1,10 @@
 """Server-sent events from bytes. The result is the same however the bytes were split."""
 
+import re
 from codecs import BOM_UTF8
 
 MAX_EVENT_BYTES = 16 * 2**20
+_NAMED_EVENT = re.compile(rb"event: ([\w.]+)\ndata: (.*)").fullmatch
 
 
 class ErrorEvent(bytes):
@@ -46,6 +48,8 @@ class EventParser:
                 found.append(ErrorEvent(b"one stream event is over %d MiB" % (MAX_EVENT_BYTES >> 20)))
             elif event[:6] == b"data: " and b"\n" not in event:
                 found.append(event[6:])
+            elif (named := _NAMED_EVENT(event)) and named[1] != b"error":
+                found.append(named[2])
             elif (payload := _payload(event)) is not None:
                 found.append(payload)
         return found

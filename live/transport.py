@@ -29,6 +29,7 @@ def open_connections(address: Address, options: LiveOptions, known: Evidence) ->
     headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "dagreplay"}
     if authorization := address.login or (options.api_key and f"Bearer {options.api_key}"):
         headers["authorization"] = authorization
+    headers |= options.headers_for(options.endpoint)
     headers |= {name.lower(): value for name, value in options.headers.items()}
     return Connections(
         address.base,
@@ -46,9 +47,9 @@ class Exchange:
     __slots__ = ("last_byte_ns", "record", "reply", "task")
     task: "asyncio.Task[None]"
 
-    def __init__(self, record: Record, *, keep_output: bool = False) -> None:
+    def __init__(self, record: Record, reply: Reply) -> None:
         self.record = record
-        self.reply = Reply(keep_output=keep_output)
+        self.reply = reply
         self.last_byte_ns = 0
 
     async def send(

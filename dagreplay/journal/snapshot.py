@@ -6,7 +6,7 @@ form a chain whose links each digest everything before them. The rest of the bod
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import TypeVar
 
@@ -129,6 +129,7 @@ class StoredCall:
     envelope: bytes
     digest: str
     output: str | None
+    headers: Mapping[str, str] = attrs.Factory(dict)
 
     def body(self) -> bytes:
         *pieces, tools = (self.history.piece[link] for link in self.history.upwards(self.last_link))

@@ -9,7 +9,7 @@ import attrs
 
 from dagreplay.journal.events import Details
 from graphcore.limits import MAX_TOKENS
-from live.reply import Reply
+from live.protocols import PROTOCOLS
 
 _RETRY_WITHIN_S = 120
 _CALLS_REMEMBERED, _SAME_CALLS_REMEMBERED = 4096, 256
@@ -20,7 +20,7 @@ _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 class Observation:
     def __init__(self, retry_of: str | None, now_ns: Callable[[], int]) -> None:
         self._retry_of, self._now_ns = retry_of, now_ns
-        self._reply = Reply(keep_output=True)
+        self._reply = PROTOCOLS["chat"].reader(keep_output=True)
         self._started_ns = now_ns()
         self._ended_ns: int | None = None
         self._unstreamed: bytearray | None = None

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from live.reply import Reply
+from live.protocols import PROTOCOLS
 from live.sse import EventParser
 from tests.support.scripted import event
 
@@ -30,7 +30,7 @@ FINISH = event(choices=[{"delta": {}, "finish_reason": "stop"}])
 
 
 def replied(*pieces):
-    reply = Reply(keep_output=True)
+    reply = PROTOCOLS["chat"].reader(keep_output=True)
     for now_ns, piece in enumerate(pieces, 1):
         reply.feed(piece, now_ns)
     reply.end(len(pieces) + 1)

@@ -8,7 +8,7 @@ from dagreplay.journal.snapshot import CallSettings, History, StoredCall
 from dagreplay.traces.conversations import Handover, TimedCall, by_session, find_handovers, first_call_after, join_back
 from dagreplay.traces.formats.recordings.commits import Commit
 from graphcore.wording import counted
-from live.reply import Reply
+from live.protocols import PROTOCOLS
 
 _PROMPTS_COMPARED = 64
 
@@ -117,7 +117,7 @@ def _likeliest(
     """
     if len(same_input) == 1:
         return same_input[0][0]
-    repeated = Reply(keep_output=True)
+    repeated = PROTOCOLS["chat"].reader(keep_output=True)
     repeated.take_events([b'{"choices":[{"message":%b}]}' % next_message], later.start_ns)
     calls = [call for call, output in same_input if output == repeated.output()] or [call for call, _ in same_input]
     calls = [call for call in calls if call.end_ns <= later.start_ns] or calls
