@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
+from itertools import islice
 
 import attrs
 
@@ -22,6 +24,8 @@ class Format:
     """As module:function within `formats`. It is imported on use."""
     merges_files: bool = False
     """Whether all files of this format make one input."""
+    is_agent_log: bool = False
+    """Whether it lies among a person's own files, so that even its path is private."""
 
     def read(self, files: Sequence[TraceFile], reading: Reading) -> Graph:
         module, function = self.reader.split(":")
@@ -35,13 +39,17 @@ MOONCAKE = Format("Mooncake", "mooncake:read_plain")
 WEKA = Format("Weka", "weka.reader:read", merges_files=True)
 DYNAMO = Format("Dynamo request trace", "dynamo:read", merges_files=True)
 APPLIED_COMPUTE = Format("Applied Compute", "applied_compute:read")
+CLAUDE_CODE = Format("Claude Code", "agent_logs.claude_code:read", merges_files=True, is_agent_log=True)
+CODEX = Format("Codex", "agent_logs.codex:read", merges_files=True, is_agent_log=True)
+TRACELAB = Format("TraceLab", "tracelab:read", merges_files=True)
+BAILIAN = Format("Bailian", "bailian:read")
 BRANCH_LOG = Format("branch log", "recordings.branch_log:read", merges_files=True)
 JOURNAL = Format("journal", "recordings.journal_reader:read")
 
 _CONVERT = "Convert it to agentic Mooncake v2 (see docs/formats.md)."
 _UNPACK = "Unpack it first; only gzip is read directly."
 _RUN_FILE = ("part of a run folder", "Pass the trace that the run replayed.")
-_LITERAL_PROMPTS = ("a Mooncake file with literal prompts", "Write them as a branch log.")
+_LITERAL_PROMPTS = ("a file of literal prompts", "Write them as a branch log.")
 _REFUSED_HEADS = {
     rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.": ("UTF-16 text", "Save it as UTF-8."),
     rb"PK\x03\x04": ("a zip archive", _UNPACK),
@@ -58,24 +66,33 @@ _BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
     ("request_id not_before_ms", AGENTIC_V2),
     ("request_id dependencies", AGENTIC_V2),
     ("request_id play_id", AGENTIC_V2),
-    ("chat_id parent_chat_id", ("a Bailian trace", _CONVERT)),
+    ("chat_id parent_chat_id", BAILIAN),
     ("event_type event_time_unix_ms", DYNAMO),
     *((key, MOONCAKE) for key in ("hash_ids", "input_length", "input_tokens")),
-    ("requests", WEKA),
+    ("round_index timing_events", TRACELAB),
+    ("round_index input_tokens_total", TRACELAB),
+    *((f"type {key}", CLAUDE_CODE) for key in ("sessionId", "parentUuid", "leafUuid", "messageId snapshot")),
+    *((f"requests {key}", WEKA) for key in ("id", "block_size")),
     ("num_turns", APPLIED_COMPUTE),
     ("tool_call_latency", APPLIED_COMPUTE),
     ("agent_id", BRANCH_LOG),
     ("branch_id", BRANCH_LOG),
     ("event_type", DYNAMO),
-    ("turns", ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record.")),
+    (
+        "session_id turns",
+        ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record."),
+    ),
     *((key, ("an OpenTelemetry export", _CONVERT)) for key in ("resourceSpans", "resource_spans")),
     ("metadata metrics", ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
+    ("aiperf_version", ("an AIPerf summary", "Pass the trace that AIPerf replayed.")),
     *((key, _LITERAL_PROMPTS) for key in ("text_input", "messages", "payload")),
     ("output_length", MOONCAKE),
 ]
 _WAITS = re.compile(r'"wait_for"\s*:\s*\[|"tool_wait_ms"\s*:\s*"?[0.]*[1-9]')
 _HEAD_BYTES = 2048
-_OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{[^{]*"requests"\s*:\s*\[\s*\{')
+_OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{.*"requests"\s*:\s*\[\s*\{\s*"t"\s*:', re.DOTALL)
+_CODEX_TYPES = (b'"session_meta"', b'"turn_context"', b'"response_item"', b'"event_msg"', b'"compacted"')
+_ROWS_SEARCHED_FOR_A_LOG = 20
 
 
 def detect(file: TraceFile) -> Format:
@@ -83,12 +100,28 @@ def detect(file: TraceFile) -> Format:
         return JOURNAL
     if _OPENS_A_WEKA_PLAY.match(head):  # Spares a pass over what may be megabytes.
         return WEKA
+    if head.startswith(b'{"parentUuid":'):  # Even if that first row is not whole yet.
+        return CLAUDE_CODE
     for pattern, refusal in _REFUSED_HEADS.items():
         if re.match(pattern, head, re.DOTALL):
             raise _refused(file.name, *refusal)
-    line, text = next(file.documents(), (0, ""))
+    documents = file.documents()
+    line, text = next(documents, (0, ""))
     if not text:
         raise InputError(f"{file.name}: the file is empty. Check that it was written, and copied whole.")
+    try:
+        return _format_of_row(file, line, text)
+    except InputError:
+        # An agent's log may open with a kind of row that says nothing, or with a damaged one.
+        for line, text in islice(documents, _ROWS_SEARCHED_FOR_A_LOG):
+            if '"type"' in text:
+                with suppress(InputError):
+                    if (kind := _format_of_row(file, line, text)).is_agent_log:
+                        return kind
+        raise
+
+
+def _format_of_row(file: TraceFile, line: int, text: str) -> Format:
     place = file.place(line)
     if not text.lstrip().startswith("{"):
         raise InputError(f"{place}: not a trace: expected a JSON object, found {text.strip()[:40]!r}. {_CONVERT}")
@@ -100,6 +133,8 @@ def detect(file: TraceFile) -> Format:
         return AGENTIC_V2
     if b'"event_type"' in bytes(keys.get("event", b"")):
         return DYNAMO
+    if "payload" in keys and bytes(keys.get("type", b"")) in _CODEX_TYPES:
+        return CODEX
     found = next((outcome for telling, outcome in _BY_KEYS if keys.keys() >= set(telling.split())), None)
     if found is None:
         raise InputError(f"{place}: no known trace format has the keys {list(keys)[:8]!r:.200}. {_CONVERT}")

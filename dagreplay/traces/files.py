@@ -19,13 +19,17 @@ MAX_DOCUMENT_CHARS = 512 * 2**20
 MAX_DECOMPRESSED_BYTES = 64 * 2**30
 MAX_GZIP_RATIO = 700
 _RATIO_APPLIES_FROM_BYTES = 16 * 2**20
-_BUFFER_BYTES = 2**20
+_BUFFER_BYTES = 2**16
 _LINES_PER_PROGRESS = 4096
 _GZIP_MAGIC = b"\x1f\x8b"
 _BETWEEN_DOCUMENTS = re.compile(r"[\s,]*")
 
 Document = tuple[int, str]
 """The line on which a JSON value starts, and its text."""
+
+
+class DamagedFileError(InputError):
+    """A file cannot be read to its end, or cut into documents."""
 
 
 class _BoundedGzip(io.RawIOBase):
@@ -41,7 +45,7 @@ class _BoundedGzip(io.RawIOBase):
         size = self._inflated.tell()
         allowed = max(_RATIO_APPLIES_FROM_BYTES, MAX_GZIP_RATIO * self._compressed.tell())
         if size > min(allowed, MAX_DECOMPRESSED_BYTES):
-            raise InputError(
+            raise DamagedFileError(
                 f"{self._name}: decompresses to over {MAX_GZIP_RATIO} times its size, or over "
                 f"{MAX_DECOMPRESSED_BYTES >> 30} GiB. If it really is a trace, decompress it first."
             )
@@ -73,9 +77,11 @@ class TraceFile:
                 stored.seek(0)
                 yield stored, io.BufferedReader(_BoundedGzip(stored, self.name), _BUFFER_BYTES) if zipped else stored
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{self.name}: the gzip data is cut off or damaged ({error}). Copy it again.") from None
+            raise DamagedFileError(
+                f"{self.name}: the gzip data is cut off or damaged ({error}). Copy it again."
+            ) from None
         except OSError as error:
-            raise InputError(f"{self.name}: cannot be read: {error.strerror}. Check the path.") from None
+            raise DamagedFileError(f"{self.name}: cannot be read: {error.strerror}. Check the path.") from None
 
     def head(self, size: int) -> bytes:
         with self._open() as (_, content):
@@ -112,7 +118,9 @@ class TraceFile:
             return
         if text[0] == "[":
             if text[-1] != "]":
-                raise InputError(f"{self.place(line)}: the array that opens here never closes. Is the file cut off?")
+                raise DamagedFileError(
+                    f"{self.place(line)}: the array that opens here never closes. Is the file cut off?"
+                )
             text = text[1:-1]
         decoder, first_line, start, end = json.JSONDecoder(), line, 0, 0
         while (gap := _BETWEEN_DOCUMENTS.match(text, end)) and gap.end() < len(text):
@@ -123,11 +131,13 @@ class TraceFile:
             except (ValueError, RecursionError) as error:
                 place = self.place(first_line + error.lineno - 1 if isinstance(error, json.JSONDecodeError) else line)
                 cause = getattr(error, "msg", "nested too deeply, or a number too long")
-                raise InputError(f"{place}: not valid JSON ({cause}). Mend it, or export the trace again.") from None
+                raise DamagedFileError(
+                    f"{place}: not valid JSON ({cause}). Mend it, or export the trace again."
+                ) from None
             yield line, text[start:end]
 
-    def _too_long(self, line: int) -> InputError:
-        return InputError(
+    def _too_long(self, line: int) -> DamagedFileError:
+        return DamagedFileError(
             f"{self.place(line)}: one line or JSON value is over {MAX_DOCUMENT_CHARS >> 20} MiB. "
             "Write one request, or one Weka play, to a line."
         )

@@ -1,9 +1,8 @@
 """From the paths that a user names to one graph."""
 
-import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,19 +11,18 @@ from typing import BinaryIO
 import attrs
 
 from dagreplay.support.collector import collector_paused
-from dagreplay.support.ownership import is_demo, kind_of
 from dagreplay.support.progress import progress_bar
 from dagreplay.traces.detection import Format, detect
 from dagreplay.traces.files import TraceFile
+from dagreplay.traces.folders import Found, subagents_of, traces_in
+from dagreplay.traces.invalid import InvalidPlaysError
 from dagreplay.traces.reading import Reading
 from graphcore.errors import InputError
 from graphcore.graph import Graph
 from graphcore.validation import join_graphs
-from graphcore.wording import counted
 
-_TRACE_ENDINGS = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz")
-_SQLITE_SIDE_FILES = ("-wal", "-shm")
-_BACKUP_ENDINGS = ("~", ".bak", ".orig")
+PATH_NOT_KEPT = "(not kept)"
+"""Stands for the path of an agent's logs, which names its user and their projects."""
 
 
 @attrs.frozen
@@ -34,38 +32,85 @@ class Source:
 
 
 def read_inputs(paths: Sequence[str], reading: Reading) -> tuple[Graph, list[Source], tuple[Path, ...]]:
-    """The graph, the format of each path, and every file that was read."""
+    """The graph, the format of each path, and every file that was found."""
     if not paths:
         raise InputError("No trace was given. Name a file or a folder, or - for standard input.")
     with TemporaryDirectory() as spool, collector_paused():
-        found = {n: list(_files(path, Path(spool, str(n)), reading)) for n, path in enumerate(paths)}
-        sizes = {file: file.path.stat().st_size for files in found.values() for file, _ in files}
+        found = [list(_files(path, Path(spool, str(n)), reading, len(paths) > 1)) for n, path in enumerate(paths)]
+        sizes = {file: file.path.stat().st_size for files in found for file, _ in files}
         inputs: dict[tuple[Format, int], list[TraceFile]] = {}
         with progress_bar("Reading", sum(sizes.values())) as show:
-            before_bytes = 0
-            for number, (file, kind) in enumerate(entry for files in found.values() for entry in files):
-                watched = attrs.evolve(file, progress=partial(lambda base, done: show(base + done), before_bytes))
+            read_bytes = dict.fromkeys(sizes, 0)
+            total_bytes = 0
+
+            def advance(file: TraceFile, done_bytes: int) -> None:
+                nonlocal total_bytes
+                total_bytes += done_bytes - read_bytes[file]
+                read_bytes[file] = done_bytes
+                show(total_bytes)
+
+            for number, (file, kind) in enumerate(entry for files in found for entry in files):
+                watched = attrs.evolve(file, progress=partial(advance, file))
                 inputs.setdefault((kind, 0 if kind.merges_files else number), []).append(watched)
-                before_bytes += sizes[file]
-            graph = join_graphs([(files[0].name, kind.read(files, reading)) for (kind, _), files in inputs.items()])
-    names = {n: ", ".join(dict.fromkeys(kind.name for _, kind in files)) for n, files in found.items()}
-    read = (*(file.path.absolute() for file in sizes), *[Path("/dev/stdin")] * ("-" in paths))
-    return graph, [Source(path, names[number]) for number, path in enumerate(paths)], read
+            graph = join_graphs(_graphs(inputs, reading))
+    sources = [_source(path, files) for path, files in zip(paths, found, strict=True) if files]
+    return graph, sources, (*(file.path.absolute() for file in sizes), *[Path("/dev/stdin")] * ("-" in paths))
 
 
-def _files(name: str, spool: Path, reading: Reading) -> Iterator[tuple[TraceFile, Format]]:
+def _graphs(inputs: Mapping[tuple[Format, int], list[TraceFile]], reading: Reading) -> list[tuple[str, Graph]]:
+    """Each input's name and graph, until there are as many plays as are wanted."""
+    graphs, invalid = [], reading.invalid
+    for (kind, _), files in inputs.items():
+        left_out_before = invalid.left_out.total()
+        try:
+            graph = kind.read(files, reading)
+        except InputError as error:
+            all_were_invalid = invalid.left_out.total() > left_out_before
+            one_of_several = len(files) == 1 < len(inputs)
+            if not (invalid.skip and (all_were_invalid or one_of_several)):
+                raise (InvalidPlaysError(*error.faults) if one_of_several else error) from None
+            if not all_were_invalid:
+                invalid.add(error.faults[0], "file")
+            continue
+        graphs.append((files[0].name, graph))
+        if reading.has_enough(len(graph.plays)):
+            break
+        if reading.plays_wanted:
+            reading.plays_wanted -= len(graph.plays)
+    if not graphs:
+        raise InputError(*invalid.faults, "No valid play is left.")
+    if invalid.faults:
+        reading.estimate(invalid.summary(), f"The first fault: {invalid.faults[0]}")
+    return graphs
+
+
+def _source(path: str, files: Sequence[Found]) -> Source:
+    kinds = dict.fromkeys(kind for _, kind in files)
+    return Source(PATH_NOT_KEPT if any(kind.is_agent_log for kind in kinds) else path, ", ".join(k.name for k in kinds))
+
+
+def _files(name: str, spool: Path, reading: Reading, one_of_several: bool) -> Iterator[Found]:
     path = Path(name).expanduser()
     if name == "-":
         file = _spooled("<stdin>", sys.stdin.buffer, spool)
     elif path.is_dir():
-        yield from _folder_files(path, reading)
+        yield from traces_in(path, reading)
         return
     elif path.is_fifo():
         with path.open("rb") as pipe:
             file = _spooled(name, pipe, spool)
     else:
         file = TraceFile(name, path)
-    yield file, detect(file)
+    try:
+        kind = detect(file)
+    except InputError as error:
+        if not (one_of_several and path.is_file()):
+            raise
+        reading.invalid.add(str(error), "file")
+        reading.invalid.refuse()
+    else:
+        yield file, kind
+        yield from subagents_of(file, kind)
 
 
 def _spooled(name: str, stream: BinaryIO, spool: Path) -> TraceFile:
@@ -73,45 +118,3 @@ def _spooled(name: str, stream: BinaryIO, spool: Path) -> TraceFile:
     with spool.open("wb") as copy:
         shutil.copyfileobj(stream, copy)
     return TraceFile(name, spool)
-
-
-def _is_result(folder: Path) -> bool:
-    """Such as those under runs/, when the trace is the working directory."""
-    return bool(kind_of(folder)) or is_demo(folder)
-
-
-def _folder_files(folder: Path, reading: Reading) -> list[tuple[TraceFile, Format]]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename}: cannot be read: {error.strerror}. Check its permissions.")
-
-    paths = []
-    seen = {folder.resolve()}
-
-    def is_new(path: Path) -> bool:
-        """A link must not bring in a trace twice."""
-        real = Path(os.path.realpath(path))
-        if path.name.startswith((".", "__MACOSX")) or path.name.endswith(_SQLITE_SIDE_FILES) or real in seen:
-            return False
-        seen.add(real)
-        return True
-
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in sorted(folders) if is_new(path := Path(parent, name)) and not _is_result(path)]
-        paths += [path for name in sorted(names) if is_new(path := Path(parent, name))]
-    found, skipped = [], []
-    for path in sorted(paths, key=Path.as_posix):
-        file = TraceFile(str(path), path)
-        if path.name.endswith(_BACKUP_ENDINGS) or path.is_fifo():
-            skipped.append(path.name)
-            continue
-        try:
-            found.append((file, detect(file)))
-        except InputError:
-            if path.name.lower().endswith(_TRACE_ENDINGS):  # A broken trace must not vanish from the run.
-                raise
-            skipped.append(path.name)
-    if not found:
-        raise InputError(f"{folder}: holds no trace file. Name the folder that has the .json or .jsonl files.")
-    if skipped:
-        reading.note(f"{folder}: skipped {counted(len(skipped), 'file')} that held no trace: {', '.join(skipped[:3])}.")
-    return found

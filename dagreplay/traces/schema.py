@@ -48,6 +48,10 @@ class Schema(Struct, forbid_unknown_fields=True, gc=False):
     """Keys that are easily written for a real one without resembling it."""
 
 
+class OpenSchema(Schema, forbid_unknown_fields=False):
+    """An object that only programs write, and to which each of their versions adds keys. Those draw no note."""
+
+
 _Decoded = TypeVar("_Decoded", bound=Schema)
 
 
@@ -102,7 +106,8 @@ class RowDecoder(Generic[_Decoded]):
             if key in schema.unused or not is_given(value):
                 continue
             if name not in expected:
-                self._ignore(key, schema, fields)
+                if not issubclass(schema, OpenSchema):
+                    self._ignore(key, schema, fields)
             elif tidy.setdefault(name, item := self._tidy(value, expected[name], name)) != item:
                 raise RowError(f"{name!r} and its alias are both given, and differ. Keep one.")
         return tidy

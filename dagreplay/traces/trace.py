@@ -10,8 +10,8 @@ import attrs
 from dagreplay.support.basics import PathLike, log
 from dagreplay.support.collector import collector_paused
 from dagreplay.support.keywords import with_keywords
-from dagreplay.traces.inputs import Source, read_inputs
-from dagreplay.traces.reading import Reading, ReadOptions
+from dagreplay.traces.inputs import PATH_NOT_KEPT, Source, read_inputs
+from dagreplay.traces.reading import Pause, Reading, ReadOptions
 from graphcore.declaring import stored_as
 from graphcore.errors import InputError, UnreplayableBranchError
 from graphcore.graph import Graph
@@ -32,6 +32,10 @@ class Trace:
     """The notes that may change how every result reads."""
     files: tuple[Path, ...] = ()
     """What it was read from, so that no output takes the place of one."""
+    estimates: tuple[str, ...] = ()
+    """The doubts that were not logged, since the summary says them."""
+    pauses: Mapping[str, Pause] = attrs.Factory(dict)
+    """By request id as it was read: what the agent waited for before that request, where the format says."""
 
     @with_keywords
     def transform(self, *, step: TraceOptions) -> "Trace":
@@ -84,19 +88,21 @@ def load(trace: TraceLike, *, shaping: TraceOptions, read_options: ReadOptions) 
 
     Raises `InputError`, which names each fault's file and line.
     """
-    return loaded_trace(trace, shaping, read_options)
+    return loaded_without_summary(trace, shaping, read_options)
+
+
+def loaded_without_summary(trace: TraceLike, shaping: TraceOptions, read_options: ReadOptions) -> Trace:
+    """Where no summary follows, the estimates are logged."""
+    loaded = loaded_trace(trace, shaping, read_options)
+    for estimate in () if isinstance(trace, Trace) else loaded.estimates:
+        log.warning(estimate)
+    return loaded
 
 
 def loaded_trace(trace: TraceLike, shaping: TraceOptions, read_options: ReadOptions) -> Trace:
     if not isinstance(trace, Trace):
-        reading = Reading(read_options)
         paths = [trace] if isinstance(trace, str | os.PathLike) else trace
-        try:
-            graph, sources, files = read_inputs([os.fspath(path) for path in paths], reading)
-        finally:  # A note may be what explains a refusal.
-            for note in reading.notes.values():
-                log.warning(note)
-        trace = Trace(graph, sources, read_options, (), tuple(reading.notes.values()), tuple(reading.doubts), files)
+        trace = _read([os.fspath(path) for path in paths], Reading(read_options, shaping.plays))
     elif attrs.evolve(read_options, skip_unreplayable=False) != ReadOptions():
         raise InputError("Options for reading, such as block_size, apply to files. Pass them when the trace is loaded.")
     trace = trace.after(shaping)
@@ -104,3 +110,25 @@ def loaded_trace(trace: TraceLike, shaping: TraceOptions, read_options: ReadOpti
     if lost and not (read_options.skip_unreplayable or trace.read_options.skip_unreplayable):
         raise UnreplayableBranchError(lost)
     return trace
+
+
+def _read(paths: list[str], reading: Reading) -> Trace:
+    try:
+        graph, sources, files = read_inputs(paths, reading)
+    finally:  # A note may be what explains a refusal.
+        for note in reading.notes.values():
+            if note.kind != "estimate":
+                log.warning(str(note))
+    # Run folders store the notes, and the paths of an agent's logs name its user and their projects.
+    personal = any(source.path == PATH_NOT_KEPT for source in sources)
+    kept = {note.text if personal else str(note): note.kind for note in reading.notes.values()}
+    return Trace(
+        graph,
+        sources,
+        reading.options,
+        notes=tuple(kept),
+        doubts=tuple(text for text, kind in kept.items() if kind != "note"),
+        files=files,
+        estimates=tuple(text for text, kind in kept.items() if kind == "estimate"),
+        pauses=reading.pauses,
+    )

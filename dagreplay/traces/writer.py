@@ -17,7 +17,7 @@ from dagreplay.support.ownership import require_replaceable
 from dagreplay.support.progress import progress_bar
 from dagreplay.traces.formats.agentic import SCHEMA_NAME, AgenticRow, EdgeRow, Header, HeaderSource
 from dagreplay.traces.reading import ReadOptions
-from dagreplay.traces.trace import TraceLike, loaded_trace
+from dagreplay.traces.trace import TraceLike, loaded_without_summary
 from graphcore.graph import Graph
 from graphcore.prefix_tree import FILE_SCOPE
 from graphcore.transforms import TraceOptions
@@ -35,7 +35,7 @@ def convert(
 
     A journal or branch log keeps its lengths, timing and prefix sharing, and none of its text.
     """
-    loaded = loaded_trace(trace, shaping, read_options)
+    loaded = loaded_without_summary(trace, shaping, read_options)
     loaded.warn_of_estimates()
     graph, path = loaded.graph, Path(out)
     require_replaceable(path, overwrite=overwrite, inputs=loaded.files)

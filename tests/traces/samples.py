@@ -1,5 +1,7 @@
 """One small, clean file of each JSON format, as its lines."""
 
+from datetime import UTC, datetime, timedelta
+
 from tests.support.traces import DATA, FIXTURE, read_lines
 
 
@@ -39,7 +41,101 @@ def dynamo_event(request_id, start_ms, took_ms, session=None, parent=None, ids=(
     return {"schema": "dynamo.request.trace.v1", **times, **context, "request": request}
 
 
+def stamp(at_s):
+    return (datetime(2026, 3, 1, tzinfo=UTC) + timedelta(seconds=at_s)).isoformat().replace("+00:00", "Z")
+
+
+class Transcript(list):
+    """The rows of a Claude Code file, each linked to the one before."""
+
+    def __init__(self, session="s", agent=None, after=None):
+        self.common = {"sessionId": session, "isSidechain": bool(agent), "cwd": "/home/ottoline/secret-project"}
+        self.common |= {"agentId": agent} if agent else {}
+        self.name, self.last = agent or session, after
+
+    def row(self, kind, at_s, **fields):
+        uuid = f"{self.name}-row{len(self)}"
+        self.append(
+            {"parentUuid": self.last, **self.common, "type": kind, "uuid": uuid, "timestamp": stamp(at_s), **fields}
+        )
+        self.last = uuid
+        return self
+
+    def prompt(self, at_s, text="secret question", **fields):
+        return self.row("user", at_s, message={"role": "user", "content": text}, **fields)
+
+    def result(self, at_s, tool="t", **outcome):
+        content = [{"type": "tool_result", "tool_use_id": tool, "content": "secret result"}]
+        return self.row("user", at_s, message={"role": "user", "content": content}, toolUseResult=outcome or "Error")
+
+    def reply(self, at_s, name, tokens, output=50, cached=0, text="secret", tool=None, stop="end_turn", model="m"):
+        usage = {"input_tokens": tokens - cached, "cache_read_input_tokens": cached, "output_tokens": output}
+        block = {"type": "text", "text": text}
+        if tool:
+            block = {"type": "tool_use", "id": tool[0], "name": tool[1], "input": {"prompt": "secret task"}}
+        message = {"id": name, "model": model, "content": [block], "stop_reason": stop, "usage": usage}
+        return self.row("assistant", at_s, message=message)
+
+
+class Rollout(list):
+    """The rows of a Codex file."""
+
+    def __init__(self, thread="t", at_s=0, **meta):
+        self.totals = {"input_tokens": 0, "cached_input_tokens": 0, "output_tokens": 0}
+        self.row(at_s, "session_meta", id=thread, cwd="/home/ottoline/secret-project", **meta)
+        self.row(at_s, "turn_context", model="m")
+
+    def row(self, at_s, kind, **payload):
+        self.append({"timestamp": stamp(at_s), "type": kind, "payload": payload})
+        return self
+
+    def prompt(self, at_s):
+        return self.row(at_s, "response_item", type="message", role="user", content=[{"text": "secret question"}])
+
+    def item(self, at_s, kind="function_call", name="shell"):
+        return self.row(at_s, "response_item", type=kind, name=name, call_id=f"call{len(self)}")
+
+    def result(self, at_s):
+        return self.item(at_s, "function_call_output")
+
+    def counts(self, at_s, tokens, cached=0):
+        last = {"input_tokens": tokens, "cached_input_tokens": cached, "output_tokens": 50}
+        self.totals = {name: self.totals[name] + count for name, count in last.items()}
+        info = {"total_token_usage": self.totals, "last_token_usage": last}
+        return self.row(at_s, "event_msg", type="token_count", info=info)
+
+    def reply(self, at_s, tokens, cached=0, name="shell"):
+        return self.item(at_s, name=name).counts(at_s, tokens, cached)
+
+
+def tracelab_round(index, tokens, *events, session="s", cached=0):
+    timing = [{"event_type": kind, "timestamp": stamp(at_s)} for kind, at_s in events]
+    lengths = {"input_tokens_total": tokens, "prefix_tokens": cached, "output_tokens": 9}
+    return {"session_id": session, "round_index": index, "model": "m", **lengths, "timing_events": timing}
+
+
+def bailian_row(chat, parent, at_s, ids):
+    lengths = {"input_length": 16 * len(ids) - 3, "output_length": 5, "hash_ids": ids}
+    return {"chat_id": chat, "parent_chat_id": parent, "timestamp": at_s, "type": "text", "turn": 1, **lengths}
+
+
 SAMPLES = {
+    "claude code": [
+        {"type": "file-history-snapshot", "messageId": "x", "snapshot": {}},
+        *Transcript().prompt(0).reply(2, "a", 700, tool=("t", "Task")).result(9, agentId="c").reply(10, "b", 900),
+        *Transcript(agent="c").prompt(2).reply(8, "c1", 300),
+    ],
+    "codex": Rollout().prompt(1).reply(3, 700).result(4).reply(6, 900, cached=640),
+    "tracelab": [
+        tracelab_round(0, 700, ("user_message", 0), ("text", 1), ("tool_call", 2)),
+        tracelab_round(1, 900, ("tool_result", 3), ("tool_result", 5), ("text", 7)),
+        tracelab_round(0, 100, ("user_message", 4), ("text", 6), session="other"),
+    ],
+    "bailian": [
+        bailian_row(0, -1, 0.5, [1, 2]),
+        bailian_row(1, -1, 1, [1, 5]),
+        bailian_row(2, 0, 9.25, [1, 3, 4]),
+    ],
     "v2": read_lines(FIXTURE),
     "v1": [
         {"request_id": "a", "timestamp": 100, "input_length": 600, "output_length": 3, "hash_ids": [1, 2]},

@@ -2,7 +2,7 @@ import pytest
 
 import dagreplay
 from tests.support.traces import MS, edges_of, shared_blocks, write_lines
-from tests.traces.samples import SAMPLES, dynamo_event
+from tests.traces.samples import SAMPLES, bailian_row, dynamo_event, tracelab_round
 
 
 def load(lines, **options):
@@ -86,11 +86,56 @@ def test_a_claude_tool_event_overrides_what_the_times_suggest():
     assert (edges["c1"], len(edges["p2"])) == ([("p1", "spawn", "dispatch", 150)], 1)
 
 
-def test_dynamo_requests_without_context_are_independent_but_a_mixture_is_refused():
+def test_dynamo_requests_without_context_are_independent_even_among_those_with_one():
     plain = [dynamo_event("a", 1_779_163_048_815, 1), dynamo_event("b", 1_779_163_048_816, 1)]
     assert floors_ms(load(plain)) == [0, 1]
-    with pytest.raises(dagreplay.InputError, match="some requests have agent_context"):
-        load([*plain, dynamo_event("c", 0, 1, "s")])
+    mixed = load([*plain, *(dynamo_event(name, 1_779_163_048_900, 0, "a") for name in "cd")])
+    assert [[request.id for request in play.requests] for play in mixed.graph.plays] == [["a"], ["b"], ["c", "d"]]
+    assert len({play.id for play in mixed.graph.plays}) == 3
+
+
+def test_the_keys_that_dynamo_writes_draw_no_note():
+    event = dynamo_event("a", 0, 1, "s")
+    event["agent_context"] |= {"session_final": True, "input_trigger": "tool_result"}
+    event["request"] |= {"finish_reason_metadata": {"finish_reason": "stop"}, "kv_transfer_estimated_latency_ms": 1}
+    assert load([event]).notes == ()
+
+
+def turns_of(trace):
+    return [(r.input_length, [e.delay_ns / MS for e in r.edges], r.recorded_ns / MS) for r in trace.graph.requests]
+
+
+def test_tracelab_rounds_run_from_their_last_input_to_their_last_output():
+    trace = load(SAMPLES["tracelab"])
+    assert turns_of(trace) == [(700, [], 2000), (900, [3000], 2000), (100, [], 2000)]
+    assert floors_ms(trace) == [0, 0, 4000]
+
+
+def test_tracelab_takes_a_much_shorter_prompt_as_a_compaction_and_survives_gaps_in_its_rows():
+    trace = load(
+        [
+            tracelab_round(0, 6400, ("user_message", 0), ("text", 1), cached=5000),
+            tracelab_round(1, 6000, ("text", 4), cached=64),
+            tracelab_round(2, 0),
+            tracelab_round(3, 2000, cached=640),
+        ]
+    )
+    first, second, third = (request.id for request in trace.graph.requests)
+    assert (shared_blocks(trace, first, second), shared_blocks(trace, second, third)) == (93, 10)
+    assert turns_of(trace) == [(6400, [], 1000), (6000, [0], 3000), (2000, [0], 0)]
+    assert ("1 row" in trace.doubts[0], "2 requests" in trace.doubts[1]) == (True, True)
+
+
+def test_bailian_turns_wait_for_their_parent_and_for_their_time_in_seconds():
+    trace = load([*SAMPLES["bailian"], bailian_row(3, 0, 10, [1, 6]), bailian_row(4, 99, 11, [8])])
+    assert [[r.session_id for r in play.requests] for play in trace.graph.plays] == [
+        ["chat:0", "chat:0", "chat:3"],
+        ["chat:1"],
+        ["chat:4"],
+    ]
+    assert edges_of(trace)["chat:2"] == [("chat:0", "sequence", "completion", 0)]
+    assert (floors_ms(trace), shared_blocks(trace, "chat:1", "chat:2")) == ([500, 9250, 10_000, 1000, 11_000], 1)
+    assert "not in the file for 1 row" in trace.doubts[0]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,8 @@ BAD_FILES = {
     "UTF-16": GOOD.encode("utf-16"),
     "gzip data is cut off": gzip.compress(GOOD.encode())[:-20],
     "nested too deeply": GOOD.encode() + b'{"x":' + b"[" * 200_000 + b"]" * 200_000 + b"}",
-    "Bailian": b'{"chat_id":1,"parent_chat_id":-1,"timestamp":0,"input_length":1,"output_length":1,"hash_ids":[1]}',
+    "a file of literal prompts": b'{"model":"m","messages":[]}',
+    "no known trace format has the keys ['requests']": b'{"requests":[{"url":"/"}]}',
     "BurstGPT": b"Timestamp,Model,Request tokens,Response tokens\n5,ChatGPT,472,18\n",
     "dag_jsonl": b'{"session_id":"s","turns":[]}',
     "OpenTelemetry": b'{"resourceSpans":[]}',
@@ -123,7 +124,7 @@ def places(value):
     return [place for key, inner in items for place in [(value, key), *places(inner)]]
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(st.sampled_from(list(SAMPLES)), st.randoms(use_true_random=True))
 def test_a_damaged_file_is_replayed_or_refused_and_never_crashes(kind, chance):
     lines = json.loads(json.dumps(SAMPLES[kind]))

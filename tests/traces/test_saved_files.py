@@ -53,7 +53,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(kind, form):
     assert as_v2("saved") == as_v2(write_lines("clean", SAMPLES[kind]))
 
 
-@pytest.mark.parametrize("kind", ["v2", "v1", "dynamo", "branch log"])
+@pytest.mark.parametrize("kind", ["v2", "v1", "dynamo", "branch log", "tracelab", "bailian"])
 def test_rows_in_any_order_give_the_same_run(kind):
     for name, lines in (("clean", SAMPLES[kind]), ("reversed", SAMPLES[kind][::-1])):
         dagreplay.simulate(write_lines(f"{name}.jsonl", lines), name, server="fixed", lanes=1)

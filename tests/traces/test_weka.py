@@ -137,12 +137,44 @@ def test_hash_ids_are_private_to_a_play_and_partial_blocks_to_a_request():
 @pytest.mark.parametrize(
     ("requests", "cause"),
     [
-        ([subagent(0, call(0, [1])), call(1, [1])], "no request before it"),
         ([call(0, [1]), subagent(1)], "no requests, yet it blocks"),
-        ([call(0, [1]), subagent(1, call(0, [1]), status="failed")], "status"),
+        ([call(0, [1]), subagent(1, call(0, [1]), status="paused")], "status"),
         ([call(0, [1]), subagent(1, subagent(0, call(0, [1])))], "'type' is 'subagent'"),
     ],
 )
 def test_a_subagent_that_cannot_be_placed_is_refused(requests, cause):
     with pytest.raises(dagreplay.InputError, match=cause):
         lowered(*requests)
+
+
+@pytest.mark.parametrize(("scope", "shared"), [("global", 2), ("local", 0), (None, 0)])
+def test_only_global_hash_ids_are_shared_between_plays(scope, shared):
+    plays = [{**weka_play(call(0, [1, 2]), name=name), "hash_id_scope": scope, "_analysis": {}} for name in "wx"]
+    trace = dagreplay.load(write_lines("plays.jsonl", plays))
+    assert (shared_blocks(trace, "w:outer:0", "x:outer:0"), trace.notes) == (shared, ())
+
+
+@pytest.mark.parametrize("status", ["failed", "timeout"])
+def test_a_parent_waits_for_a_subagent_that_failed(status):
+    child = {**subagent(1, call(0, [7]), status=status), "subagent_type": None}
+    trace = lowered(call(0, [1]), child, subagent(2, status=status), {**call(3, [1, 2]), "type": "?"})
+    assert ("w:outer:1:inner:0", "join", "completion", 1000) in edges_of(trace)["w:outer:3"]
+
+
+def test_a_length_of_zero_is_taken_from_the_hash_ids_and_the_summary_says_so():
+    trace = lowered({**call(0, [1, 2, 3]), "in": 0})
+    assert (trace.graph.requests[0].input_length, "is 0 in 1 request" in trace.doubts[0]) == (12, True)
+
+
+def test_a_subagent_before_any_request_is_a_root_and_negative_times_are_shifted():
+    trace = lowered(subagent(-50, call(0, [7]), call(3, [7, 8])), call(0, [1]))
+    assert [request.not_before_ns / MS for request in trace.graph.requests] == [0, 3000, 50_000]
+    assert edges_of(trace)["w:outer:1"] == [("w:outer:0:inner:1", "join", "completion", 46_000)]
+    assert "starts as a root" in trace.doubts[0]
+
+
+def test_the_first_plays_are_those_of_the_whole_corpus_though_the_rest_is_not_read():
+    ambiguous = weka_play(call(0, [1]), subagent(2, call(5, [7])))
+    telling = weka_play(call(0, [1]), subagent(2, call(0, [7])), name="x")
+    trace = dagreplay.load(write_lines("plays.jsonl", [ambiguous, telling, {"never": "read"}]), plays=1)
+    assert [request.not_before_ns / MS for request in trace.graph.requests] == [0, 7000]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
 from sys import intern
 from typing import Annotated, ClassVar, Final, Literal
 
@@ -14,7 +13,7 @@ from dagreplay.traces.files import TraceFile
 from dagreplay.traces.hash_ids import HashIdReader
 from dagreplay.traces.reading import Reading, RowError
 from dagreplay.traces.schema import RowDecoder, Schema
-from graphcore.errors import FAULTS_SHOWN, InputError
+from graphcore.errors import InputError
 from graphcore.graph import Edge, Graph, Relation, Request, Trigger
 from graphcore.tree_builder import Position, TreeBuilder
 from graphcore.units import ms_to_ns
@@ -108,11 +107,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     headers = 0
 
     def parse(text: str) -> tuple[str, Request, Position] | None:
-        nonlocal headers
         if SCHEMA_NAME in text and is_header(text):
-            headers += 1
-            if headers > 1:
-                raise RowError("a second header. Hash ids are private to each file: pass the files separately.")
             return None
         row = decode(text)
         if ordinals.setdefault(row.play_id, row.source_play_ordinal) != row.source_play_ordinal:
@@ -133,13 +128,19 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         return row.play_id, request, read_prompt(row.hash_ids, row.input_length, block_tokens)
 
     plays: dict[str, list[Draft]] = {}
-    for file, line, parsed in reading.each(files, parse):
+    for file, line, parsed in reading.each_row(files, parse, "play_id"):
         if parsed:
             plays.setdefault(parsed[0], []).append(Draft(parsed[1], parsed[2], file, line))
-    graph = assemble(files, _in_play_order(plays, ordinals), builder, block_tokens)
-    if faults := list(islice(chain.from_iterable(map(_reply_faults, plays.values())), FAULTS_SHOWN + 1)):
-        raise InputError(*faults)
-    return graph
+        elif (headers := headers + 1) > 1:  # Leaving out this row would merge the two files' ids.
+            raise InputError(
+                f"{file.place(line)}: a second header. Hash ids are private to each file: pass the files separately."
+            )
+    for play_id, drafts in plays.items():
+        for fault in _reply_faults(drafts):
+            reading.invalid.add_row(fault, [play_id])
+    reading.invalid.refuse()
+    ordered = _in_play_order(plays, ordinals, whole=not reading.invalid.faults)
+    return assemble(files, ordered, builder, block_tokens, invalid=reading.invalid)
 
 
 def _reply_faults(play: list[Draft]) -> Iterator[str]:
@@ -147,6 +148,8 @@ def _reply_faults(play: list[Draft]) -> Iterator[str]:
     by_id = {draft.request.id: draft.request for draft in play} if continuing else {}
     for draft in continuing:
         request = draft.request
+        if any(edge.parent not in by_id for edge in request.edges):  # Validation names that fault.
+            continue
         followed = [by_id[edge.parent] for edge in request.edges if edge.relation == "sequence"]
         previous = next((turn for turn in followed if turn.session_id == request.session_id), None)
         if previous is None:
@@ -160,12 +163,12 @@ def _reply_faults(play: list[Draft]) -> Iterator[str]:
         yield f"{draft.file.place(draft.line)}: reply_tokens is {request.reply_tokens}, but {cause}. Correct that."
 
 
-def _in_play_order(plays: dict[str, list[Draft]], ordinals: dict[str, int | None]) -> list[DraftPlay]:
+def _in_play_order(plays: dict[str, list[Draft]], ordinals: dict[str, int | None], *, whole: bool) -> list[DraftPlay]:
     if all(ordinal is None for ordinal in ordinals.values()):
         return [(play_id, plays[play_id]) for play_id in sorted(plays)]
     ordered = sorted(plays, key=lambda play_id: (ordinals[play_id] is None, ordinals[play_id]))
     for expected, play_id in enumerate(ordered):
-        if ordinals[play_id] != expected:
+        if whole and ordinals[play_id] != expected:
             first = plays[play_id][0]
             raise InputError(
                 f"{first.file.place(first.line)}: play {play_id!r} has source_play_ordinal {ordinals[play_id]} where "

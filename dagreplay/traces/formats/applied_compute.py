@@ -40,7 +40,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     scope = reading.next_scope()
     builder = TreeBuilder()
     plays: list[DraftPlay] = []
-    for file, line, row in reading.each(files, parse):
+    for file, line, row in reading.each_play(files, parse):
         play_id = f"{scope}play:{len(plays)}"
         prompts = [row.input_prompt_length]
         for reply, tool_output in zip(row.assistant_response_length, row.tool_call_output_length, strict=True):

@@ -20,17 +20,22 @@ from dagreplay.traces.conversations import (
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.formats.mooncake import UNKNOWN_MODEL
 from dagreplay.traces.hash_ids import HashIdReader
-from dagreplay.traces.reading import Reading, RowError
+from dagreplay.traces.invalid import Invalid
+from dagreplay.traces.reading import Pause, Reading, RowError
 from dagreplay.traces.schema import RowDecoder, Schema, given_fields
-from graphcore.errors import InputError
 from graphcore.graph import Graph, Request
 from graphcore.tree_builder import Position, TreeBuilder
 from graphcore.units import ms_to_ns
 
+_PAUSES: dict[str | None, Pause] = {"tool_result": "tool", "user_message": "think"}
+
 
 class AgentContext(Schema):
+    unused: ClassVar[frozenset[str]] = frozenset({"session_final", "kv_hints", "compaction", "agent_headers"})
+
     session_id: Name
     parent_session_id: Name | None = None
+    input_trigger: str | None = None
 
 
 class Replay(Schema):
@@ -43,6 +48,7 @@ class RequestFields(Schema):
     unused: ClassVar[frozenset[str]] = frozenset(
         {"x_request_id", "input_tokens", "cached_tokens", "kv_hit_rate", "queue_depth", "worker"}
         | {"ttft_ms", "avg_itl_ms", "prefill_time_ms", "prefill_wait_time_ms"}
+        | {"kv_transfer_estimated_latency_ms", "finish_reason_metadata"}
     )
 
     request_id: Name | None = None
@@ -62,7 +68,7 @@ class ClaudeTool(Schema):
 
 class Tool(Schema):
     unused: ClassVar[frozenset[str]] = frozenset(
-        {"tool_call_id", "tool_class", "status", "output_bytes", "error_type"}
+        {"tool_call_id", "tool_class", "status", "output_bytes", "output_tokens", "error_type", "tool_name_hash"}
         | {"started_at_unix_ms", "ended_at_unix_ms", "duration_ms"}
     )
 
@@ -121,21 +127,34 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
 
     calls: list[_Call] = []
     spawners: list[_Spawner] = []
-    for file, line, (event, prompt) in reading.each(files, parse):
+    for file, line, (event, prompt) in reading.each_row(files, parse, "session_id", "parent_session_id"):
         if prompt:
             calls.append(_call(event, prompt, file, line))
+            if event.agent_context and (pause := _PAUSES.get(event.agent_context.input_trigger)):
+                reading.pauses[calls[-1].timed.id] = pause
         elif event.event_type in ("tool_end", "tool_error") and event.tool and event.tool.claude:
             session = event.agent_context.session_id if event.agent_context else None
             spawners.append(_Spawner(event.tool.claude, session, file.place(line)))
     calls.sort(key=lambda call: (call.timed.start_ns, call.timed.end_ns, call.timed.id))
     _link(calls, spawners, reading)
+    reading.invalid.refuse()
     for call in calls:
         floor_ns = 0 if call.timed.edges else call.timed.start_ns - calls[0].timed.start_ns
         call.draft.request = replace(
-            call.draft.request, not_before_ns=floor_ns, edges=from_last_predecessor(call.timed.edges)
+            call.draft.request,
+            session_id=call.timed.session,
+            not_before_ns=floor_ns,
+            edges=from_last_predecessor(call.timed.edges),
         )
     plays = connected_plays((call.draft for call in calls), lambda first: first.session_id)
-    return assemble(files, plays, builder, max(block_sizes, default=1))
+    return assemble(
+        files,
+        plays,
+        builder,
+        max(block_sizes, default=1),
+        invalid=reading.invalid,
+        names_of=lambda play: [draft.request.session_id for draft in play[1]],
+    )
 
 
 def _is_wrapped(text: str) -> bool:
@@ -160,34 +179,42 @@ def _call(event: Event, prompt: Position, file: TraceFile, line: int) -> _Call:
 
 def _link(calls: list[_Call], spawners: list[_Spawner], reading: Reading) -> None:
     parents: dict[str, str] = {}
+    declared = {call.timed.session for call in calls if call.has_context}
     for call in calls:
-        place, timed = call.draft.file.place(call.draft.line), call.timed
-        if call.has_context != calls[0].has_context:
-            raise InputError(f"{place}: some requests have agent_context and some do not. Replay the two kinds apart.")
+        timed = call.timed
+        while not call.has_context and timed.session in declared:  # A session has this lone request's name.
+            timed.session = f"request:{timed.session}"
         if timed.parent_session and parents.setdefault(timed.session, timed.parent_session) != timed.parent_session:
-            raise InputError(f"{place}: session {timed.session!r} has two different parents. Correct one of them.")
+            place = call.draft.file.place(call.draft.line)
+            fault = f"{place}: session {timed.session!r} has two different parents. Correct one of them."
+            reading.invalid.add_row(fault, [timed.session])
     sessions = by_session([call.timed for call in calls], reading.note, inferred=False)
-    handovers = find_handovers(sessions, reading.note) | _declared_handovers(spawners, sessions)
+    handovers = find_handovers(sessions, reading.note) | _declared_handovers(spawners, sessions, reading.invalid)
     for child, handover in handovers.items():
         sessions[child][0].fork_from(handover.source)
         join_back(sessions[child], handover, inferred=False)
 
 
-def _declared_handovers(spawners: list[_Spawner], sessions: Mapping[str, list[TimedCall]]) -> dict[str, Handover]:
+def _declared_handovers(
+    spawners: list[_Spawner], sessions: Mapping[str, list[TimedCall]], invalid: Invalid
+) -> dict[str, Handover]:
     by_id = {(call.session, call.id): call for turns in sessions.values() for call in turns} if spawners else {}
     handovers: dict[str, Handover] = {}
     for spawner in spawners:
         tool, session = spawner.tool, spawner.session or ""
         if tool.child_session_id is None or tool.child_session_id not in sessions:
             continue
+        named = (tool.source_request_id, tool.consumer_request_id)
         if tool.child_session_id in handovers:
-            raise InputError(f"{spawner.place}: a second tool names child {tool.child_session_id!r}. Remove one.")
-        for request_id in (tool.source_request_id, tool.consumer_request_id):
-            if request_id and (session, request_id) not in by_id:
-                raise InputError(
-                    f"{spawner.place}: the tool names {request_id!r}, which is no request of its session {session!r}. "
-                    "Pass all of the capture's files."
-                )
-        consumer = by_id[session, tool.consumer_request_id] if tool.consumer_request_id else None
-        handovers[tool.child_session_id] = Handover(by_id[session, tool.source_request_id], consumer)
+            cause = f"a second tool names child {tool.child_session_id!r}. Remove one."
+        elif absent := [request_id for request_id in named if request_id and (session, request_id) not in by_id]:
+            cause = (
+                f"the tool names {absent[0]!r}, which is no request of its session {session!r}. "
+                "Pass all of the capture's files."
+            )
+        else:
+            consumer = by_id[session, tool.consumer_request_id] if tool.consumer_request_id else None
+            handovers[tool.child_session_id] = Handover(by_id[session, tool.source_request_id], consumer)
+            continue
+        invalid.add_row(f"{spawner.place}: {cause}", [session, tool.child_session_id])
     return handovers

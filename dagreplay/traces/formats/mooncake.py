@@ -6,7 +6,7 @@ from typing import ClassVar
 from msgspec import Raw
 
 from dagreplay.support.field_types import Milliseconds, Name, PromptTokens, Tokens
-from dagreplay.traces.assembly import Draft, assemble, connected_plays
+from dagreplay.traces.assembly import Draft, DraftPlay, assemble, connected_plays
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.formats.agentic import LENGTH_ALIASES, CarriedFields
 from dagreplay.traces.formats.mooncake_guesses import accumulate_turns, doubt_timestamps, holds_only_new_tokens
@@ -108,7 +108,8 @@ def read_plain(files: Sequence[TraceFile], reading: Reading) -> Graph:
         edges = (Edge(parent, "completion", ms_to_ns(row.delay), "sequence") for parent in [previous] if parent)
         return rows.request(row, request_id, session_id, row.timestamp, edges)
 
-    drafts = [Draft(request, prompt, file, line) for file, line, (request, prompt) in reading.each(files, parse)]
+    parsed = reading.each_row(files, parse, "session_id")
+    drafts = [Draft(request, prompt, file, line) for file, line, (request, prompt) in parsed]
     plays: dict[str, list[Draft]] = {}
     for draft in drafts:
         play_id = draft.request.session_id
@@ -119,7 +120,14 @@ def read_plain(files: Sequence[TraceFile], reading: Reading) -> Graph:
     if holds_only_new_tokens(files[0], list(plays.values()), rows.builder, rows.block_tokens, reading):
         for turns in plays.values():
             accumulate_turns(turns, rows.builder, rows.block_tokens)
-    return assemble(files, list(plays.items()), rows.builder, rows.block_tokens)
+    return assemble(
+        files,
+        list(plays.items()),
+        rows.builder,
+        rows.block_tokens,
+        invalid=reading.invalid,
+        names_of=lambda play: [play[0].removeprefix(rows.scope)],
+    )
 
 
 def read_agentic_v1(files: Sequence[TraceFile], reading: Reading) -> Graph:
@@ -139,8 +147,21 @@ def read_agentic_v1(files: Sequence[TraceFile], reading: Reading) -> Graph:
             row, row.request_id, row.session_id or row.request_id, 0 if parents else row.timestamp, edges
         )
 
-    drafts = [Draft(request, prompt, file, line) for file, line, (request, prompt) in reading.each(files, parse)]
+    parsed = reading.each_row(files, parse, "request_id", "wait_for")
+    drafts = [Draft(request, prompt, file, line) for file, line, (request, prompt) in parsed]
     doubt_timestamps(files[0], drafts, reading)
     # Roots first, by arrival, so that the order of the file's rows does not matter.
     drafts.sort(key=lambda draft: (bool(draft.request.edges), draft.request.not_before_ns, draft.request.id))
-    return assemble(files, connected_plays(drafts, lambda lead: lead.id), rows.builder, rows.block_tokens)
+    return assemble(
+        files,
+        connected_plays(drafts, lambda lead: lead.id),
+        rows.builder,
+        rows.block_tokens,
+        invalid=reading.invalid,
+        names_of=_request_ids,
+    )
+
+
+def _request_ids(play: DraftPlay) -> list[str]:
+    """Its own, and those that it waits for."""
+    return [name for draft in play[1] for name in (draft.request.id, *(edge.parent for edge in draft.request.edges))]

@@ -38,14 +38,16 @@ def holds_only_new_tokens(
     ]
     if not telling:
         reading.doubt(
-            f"{file.name}: the hash ids do not show whether a later turn's row is its whole prompt, so it is taken as "
-            "that. If it is only the turn's new tokens, as for AIPerf, use --mooncake-rows new; if not, whole."
+            "the hash ids do not show whether a later turn's row is its whole prompt, so it is taken as "
+            "that. If it is only the turn's new tokens, as for AIPerf, use --mooncake-rows new; if not, whole.",
+            file.name,
         )
     if 2 * sum(telling) <= len(telling):
         return False
     reading.doubt(
-        f"{file.name}: later turns share no leading hash id with the turn before, so each row is taken as only its new "
-        "tokens, and added to the earlier prompts and replies. To take each row as it is, use --mooncake-rows whole."
+        "later turns share no leading hash id with the turn before, so each row is taken as only its new "
+        "tokens, and added to the earlier prompts and replies. To take each row as it is, use --mooncake-rows whole.",
+        file.name,
     )
     return True
 
@@ -84,6 +86,7 @@ def doubt_timestamps(file: TraceFile, drafts: Sequence[Draft], reading: Reading)
     absurd_per_s = _ABSURD_WITH_FRACTIONS_PER_S if has_fractions else _ABSURD_ARRIVALS_PER_S
     if per_s >= absurd_per_s or min(arrivals_ns) // NS_PER_MS in _UNIX_SECONDS:
         reading.doubt(
-            f"{file.name}: with timestamps in milliseconds, all arrivals fall within {format_ns(span_ns)}, "
-            f"{per_s:,.0f} a second. If they are seconds, use --timestamp-unit s; if not, --timestamp-unit ms."
+            f"with timestamps in milliseconds, all arrivals fall within {format_ns(span_ns)}, "
+            f"{per_s:,.0f} a second. If they are seconds, use --timestamp-unit s; if not, --timestamp-unit ms.",
+            file.name,
         )

@@ -2,6 +2,7 @@
 
 import attrs
 
+from dagreplay.traces.reading import Pause
 from graphcore.graph import Edge, Relation, Trigger
 from graphcore.tree_builder import Position
 from graphcore.units import NS_PER_S
@@ -22,6 +23,7 @@ class Call:
     duration_s: float | None
     ids: Position
     """Where its whole list of hash ids lies in the tree."""
+    pause: Pause | None = None
     stream: str = ""
     edges: list[Edge] = attrs.Factory(list)
 

@@ -15,7 +15,8 @@ MAX_EDGES = 1_000_000
 class Subagent:
     stream: str
     outer_index: int
-    owner: Call
+    owner: Call | None
+    """The top-level call before it."""
     blocking: bool
     start_s: float
     duration_s: float | None
@@ -24,13 +25,15 @@ class Subagent:
 
 def link_play(top_level: list[Call], subagents: list[Subagent], tree: TreeBuilder) -> None:
     """Gives each call its stream and its edges."""
-    root = _link_scope(top_level, "root", tree)
+    root = _link_scope(top_level, "root", tree) if top_level else []
     stream_calls = {chain.calls[0].stream: chain.calls for chain in root}
-    scopes = [root]
+    scopes = [root] if root else []
     for subagent in subagents:
         chains = _link_scope(subagent.calls, subagent.stream, tree)
-        chains[0].calls[0].spawn_from(subagent.owner)
-        if subagent.blocking and (consumer := _consumer(subagent, stream_calls[subagent.owner.stream])):
+        if subagent.owner:
+            chains[0].calls[0].spawn_from(subagent.owner)
+        owner_stream = stream_calls.get(subagent.owner.stream if subagent.owner else "root", [])
+        if subagent.blocking and (consumer := _consumer(subagent, owner_stream)):
             for chain in chains:
                 consumer.wait_for(chain.calls[-1], "join")
         scopes.append(chains)
@@ -58,7 +61,9 @@ def _consumer(subagent: Subagent, owner_stream: list[Call]) -> Call | None:
         end_s = max(call.end_s for call in subagent.calls)
     else:
         end_s = subagent.start_s + subagent.duration_s
-    later = (call for call in owner_stream if call.outer_index > subagent.outer_index)
+    # Where times run backwards, a call further down the file may still come before the owner.
+    after_owner = owner_stream[owner_stream.index(subagent.owner) :] if subagent.owner else owner_stream
+    later = (call for call in after_owner if call.outer_index > subagent.outer_index)
     return next((call for call in later if call.start_s + EPSILON_S >= end_s), None)
 
 
