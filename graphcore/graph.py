@@ -85,7 +85,7 @@ class RecordedCall(Protocol):
         """The request body as frozen, or an error."""
 
     @property
-    def headers(self) -> Mapping[str, str]:
+    def headers(self) -> Mapping[str, str] | None:
         """The headers that give the body its meaning, such as the API's version. Never a key."""
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 HIDDEN = "***"
 _UNMISTAKABLE_CHARS = 8
+_PLAIN_RUN = re.compile("[A-Za-z0-9]+")
 
 PROMPT_KEYS = frozenset(
     {"messages", "prompt", "system", "input", "instructions", "suffix", "prediction", "documents", "logit_bias"}
@@ -44,6 +45,11 @@ def _is_credential(key: str, value: Any, holder: str) -> bool:
     if isinstance(value, str) and _CREDENTIAL_VALUE.match(value):
         return True
     return not isinstance(value, int | float | None) and _names_credential(key, holder)
+
+
+def credentials_among(pairs: Iterable[tuple[str, str]]) -> list[str]:
+    """The values of the headers or query parameters that are named like a credential."""
+    return [value for name, value in pairs if _names_credential(name, "headers")]
 
 
 def _entry(item: Any, holder: str) -> tuple[str, Any]:
@@ -110,6 +116,19 @@ class Redactor:
     def reply(self, text: str) -> str:
         """A short value, such as the 1 of `X-Debug: 1`, is in a model's reply only by chance."""
         return self._in_replies.sub(HIDDEN, text)
+
+
+def without_secrets(reply: bytes, secrets: Iterable[str]) -> bytes:
+    """A reply's bytes, unchanged unless the server has echoed a secret."""
+    # No encoder escapes a letter or a digit, so this cheap search spares nearly every reply the slow one.
+    suspects = [
+        secret
+        for secret in secrets
+        if max(_PLAIN_RUN.findall(secret.rpartition(" ")[2]), key=len, default="").encode() in reply
+    ]
+    if not suspects:
+        return reply
+    return Redactor(suspects).reply(reply.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _however_quoted(secret: str) -> str:

@@ -1,61 +1,86 @@
 """A request body cut into pieces, so that shared history is stored and checked once.
 
-The pieces are the tool definitions and then each message (or each kilobyte of a plain prompt). They
-form a chain whose links each digest everything before them. The rest of the body is its *envelope*.
+The pieces are each field of the protocol's preamble (the tools, and any system prompt), and then each entry of the
+history (or each kilobyte of a plain prompt). They form a chain whose links each digest everything before them. The
+rest of the body is its *envelope*.
 """
 
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from hashlib import sha256
-from typing import TypeVar
 
 import attrs
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
+from dagreplay.journal.events import Details
 from graphcore.graph import Endpoint
 from live.credentials import PROMPT_KEYS, split_credentials
+from live.protocols import PROTOCOLS
+from live.protocols.base import Recall, decode_fields
 
-Value = TypeVar("Value")
 NO_LINK = 0
 _PROMPT_PIECE_BYTES = 1024
-_EMPTY_PROMPTS = (b'""', b"[]", b"null")
+_EMPTY_HISTORIES = (b'""', b"[]", b"null")
 _REMOTE_TOOL = re.compile(rb'"(?:mcp|headers|authorization)')
 _HOLE = Raw(b"null")
-decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_messages = msgspec.json.Decoder(list[Raw]).decode
+_HOLE_FOR_A_STRING = Raw(b'""')
+_decode_entries = msgspec.json.Decoder(list[Raw]).decode
 
 
 class SnapshotError(ValueError):
-    """The bytes are not a chat or completions request with any input."""
+    """The bytes are not a request of that protocol with any input."""
+
+
+def openai_endpoint(fields: Mapping[str, Raw]) -> Endpoint:
+    """For a body that comes with no protocol, as in format 1, where these two were the only ones."""
+    return "chat" if "messages" in fields else "completions"
 
 
 @attrs.frozen
 class Snapshot:
+    endpoint: Endpoint
     envelope: bytes
     pieces: list[bytes]
+    headers: dict[str, str] | None = None
+    lacks: str | None = None
+    secrets: tuple[str, ...] = attrs.field(default=(), repr=False)
+    """The credentials that were left out."""
 
     @classmethod
-    def split(cls, body: bytes) -> "Snapshot":
+    def split(
+        cls, body: bytes, endpoint: Endpoint | None, headers: Mapping[str, str], recall: Recall = lambda _: None
+    ) -> "Snapshot":
         """Leaves out every credential, since some gateways take theirs in the body."""
         try:
-            fields = _without_credentials(decode_fields(body))
-            messages = _decode_messages(fields["messages"]) if "messages" in fields else None
+            fields, secrets = _without_credentials(decode_fields(body))
+            protocol = PROTOCOLS[endpoint or openai_endpoint(fields)]
+            lacks = protocol.make_whole(fields, recall)
+            history = bytes(fields.get(protocol.history_key, _HOLE))
+            is_string = protocol.name == "responses" and history[:1] == b'"'
+            if history in _EMPTY_HISTORIES:
+                entries = []
+            elif protocol.name == "completions":
+                entries = [history[at : at + _PROMPT_PIECE_BYTES] for at in range(0, len(history), _PROMPT_PIECE_BYTES)]
+            else:
+                entries = [history] if is_string else list(map(bytes, _decode_entries(history)))
         except (ValueError, RecursionError):
             raise SnapshotError("is not a JSON request body with a list of messages") from None
-        prompt = bytes(fields.get("prompt", _HOLE))
-        if messages == [] or (messages is None and prompt in _EMPTY_PROMPTS):
-            raise SnapshotError("is empty")
-        pieces = [bytes(fields.get("tools", b""))]
-        if messages:
-            pieces += map(bytes, messages)
-        else:
-            pieces += (prompt[at : at + _PROMPT_PIECE_BYTES] for at in range(0, len(prompt), _PROMPT_PIECE_BYTES))
-        holes = {"messages" if messages else "prompt", "tools"}
-        return cls(
-            msgspec.json.encode({key: _HOLE if key in holes else value for key, value in fields.items()}), pieces
-        )
+        if not (entries or lacks):
+            needs_endpoint = endpoint is None and "input" in fields
+            raise SnapshotError("has an `input`, but its endpoint is not given" if needs_endpoint else "is empty")
+        holes = dict.fromkeys(protocol.preamble_keys, _HOLE)
+        holes[protocol.history_key] = _HOLE_FOR_A_STRING if is_string else _HOLE
+        envelope = msgspec.json.encode({key: holes.get(key, value) for key, value in fields.items()})
+        pieces = [*(bytes(fields.get(key, b"")) for key in protocol.preamble_keys), *entries]
+        return cls(protocol.name, envelope, pieces, _input_headers(headers, protocol.input_headers), lacks, secrets)
+
+    def described(self, details: Details) -> Details:
+        """With what a reader needs to put the body together again."""
+        return replace(details, endpoint=self.endpoint, headers=self.headers, lacks=self.lacks)
 
     def links(self) -> list[tuple[bytes, bytes]]:
         """For each piece, its own digest and that of the chain up to it."""
@@ -66,45 +91,67 @@ class Snapshot:
         return digests
 
 
-def _without_credentials(fields: dict[str, Raw]) -> dict[str, Raw]:
+def _input_headers(headers: Mapping[str, str], wanted: tuple[str, ...]) -> dict[str, str] | None:
+    kept: dict[str, str] = {}
+    for name, value in headers.items() if wanted else ():
+        if (name := name.lower()) in wanted and value.isascii() and value.isprintable():
+            kept[name] = f"{kept[name]},{value}" if name in kept else value
+    return kept or None
+
+
+def _without_credentials(fields: dict[str, Raw]) -> tuple[dict[str, Raw], tuple[str, ...]]:
     """A field that holds none keeps its bytes."""
-    # Tool lists are long and repeat with every call, and only a tool that is a remote server has a login.
-    unread = PROMPT_KEYS if _REMOTE_TOOL.search(fields.get("tools", b"")) else PROMPT_KEYS | {"tools"}
-    settings = {key: json.loads(bytes(value)) for key, value in fields.items() if key not in unread}
-    cleaned, found = split_credentials(settings)
+    kept: dict[str, Raw] = {}
+    secrets: tuple[str, ...] = ()
+    for key, value in fields.items():
+        cleaned, found = (value, ()) if key in PROMPT_KEYS else _field_without_credentials(key, bytes(value))
+        if cleaned is not None:
+            kept[key] = cleaned
+        secrets += found
+    return kept, secrets
+
+
+@lru_cache(256)  # Most fields, and above all the long list of tools, repeat with every call.
+def _field_without_credentials(key: str, value: bytes) -> tuple[Raw | None, tuple[str, ...]]:
+    if key == "tools" and not _REMOTE_TOOL.search(value):  # Only a tool that is a remote server has a login.
+        return Raw(value), ()
+    cleaned, found = split_credentials({key: json.loads(value)})
     if not found:
-        return fields
-    return {
-        key: Raw(json.dumps(cleaned[key]).encode()) if key in settings and cleaned[key] != settings[key] else value
-        for key, value in fields.items()
-        if key in cleaned or key not in settings
-    }
+        return Raw(value), ()
+    return Raw(json.dumps(cleaned[key]).encode()) if key in cleaned else None, tuple(found)
 
 
 def chain(earlier_digest: bytes, next_digest: bytes) -> bytes:
     return sha256(earlier_digest + next_digest).digest()
 
 
+def seal(chain_digest: bytes, envelope_digest: bytes, endpoint: Endpoint, headers: Mapping[str, str] | None) -> bytes:
+    """The digest of a whole input. A chat or completions call has the one that it had in format 1."""
+    digest = chain(chain_digest, envelope_digest)
+    if endpoint in ("chat", "completions") and not headers:
+        return digest
+    return chain(digest, msgspec.json.encode([endpoint, headers], order="sorted"))
+
+
 @attrs.frozen
 class CallSettings:
     """What the lowering needs from an envelope."""
 
-    endpoint: Endpoint
     model: str | None
     output_limit: int | None
 
     @classmethod
-    def of(cls, envelope: bytes) -> "CallSettings":
+    def of(cls, envelope: bytes, endpoint: Endpoint) -> "CallSettings":
         fields = decode_fields(envelope)
 
-        def field(key: str, kind: type[Value]) -> Value | None:
+        def field(key: str) -> object:
             try:
-                return msgspec.json.decode(fields.get(key, _HOLE), type=kind)
-            except (msgspec.DecodeError, UnicodeError):
+                return msgspec.json.decode(fields.get(key, _HOLE))
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
                 return None
 
-        limit = max(0, field("max_completion_tokens", int) or field("max_tokens", int) or 0)
-        return cls("chat" if "messages" in fields else "completions", field("model", str), limit or None)
+        limits = [limit for key in PROTOCOLS[endpoint].limit_keys if type(limit := field(key)) is int and limit > 0]
+        return cls(model if isinstance(model := field("model"), str) else None, limits[0] if limits else None)
 
 
 @attrs.define
@@ -113,32 +160,47 @@ class History:
 
     parent: dict[int, int] = attrs.Factory(dict)
     piece: dict[int, bytes] = attrs.Factory(dict)
+    _added: dict[tuple[int, bytes], tuple[int, bytes]] = attrs.Factory(dict)
 
     def upwards(self, link: int) -> Iterator[int]:
         while link != NO_LINK:
             yield link
             link = self.parent[link]
 
+    def add(self, snapshot: Snapshot, output: str | None) -> "StoredCall":
+        """For a recording that is held only in memory."""
+        link, digest = NO_LINK, b""
+        for piece in snapshot.pieces:
+            if (key := (link, piece)) not in self._added:
+                new = len(self._added) + 1
+                self.parent[new], self.piece[new] = key
+                self._added[key] = new, chain(digest, sha256(piece).digest())
+            link, digest = self._added[key]
+        digest = seal(digest, sha256(snapshot.envelope).digest(), snapshot.endpoint, snapshot.headers)
+        return StoredCall(self, link, snapshot.endpoint, snapshot.envelope, snapshot.headers, digest.hex(), output)
 
-@attrs.frozen
-class StoredCall:
+
+class StoredCall(msgspec.Struct, frozen=True, gc=False):
     """A snapshot whose digest has been checked. The chain is its own frozen content, not a parent's."""
 
-    history: History = attrs.field(repr=False)
+    history: History
     last_link: int
+    endpoint: Endpoint
     envelope: bytes
+    headers: Mapping[str, str] | None
     digest: str
     output: str | None
-    headers: Mapping[str, str] = attrs.Factory(dict)
+
+    def pieces(self) -> list[bytes]:
+        return [self.history.piece[link] for link in self.history.upwards(self.last_link)][::-1]
 
     def body(self) -> bytes:
-        *pieces, tools = (self.history.piece[link] for link in self.history.upwards(self.last_link))
-        pieces.reverse()
-        fields = decode_fields(self.envelope)
-        if tools:
-            fields["tools"] = Raw(tools)
-        if "messages" in fields:
-            fields["messages"] = Raw(b"[%b]" % b",".join(pieces))
-        else:
-            fields["prompt"] = Raw(b"".join(pieces))
+        protocol, fields, pieces = PROTOCOLS[self.endpoint], decode_fields(self.envelope), self.pieces()
+        fields |= {key: Raw(piece) for key, piece in zip(protocol.preamble_keys, pieces, strict=False) if piece}
+        if entries := pieces[len(protocol.preamble_keys) :]:
+            is_text = self.endpoint == "completions" or fields[protocol.history_key] == _HOLE_FOR_A_STRING
+            fields[protocol.history_key] = Raw(b"".join(entries) if is_text else b"[%b]" % b",".join(entries))
         return msgspec.json.encode(fields)
+
+    def __repr__(self) -> str:
+        return f"<Recorded {self.endpoint} call {self.digest[:12]}>"

@@ -1,11 +1,12 @@
-"""The journal's SQLite file: its tables, and the only code that writes to them."""
+"""The journal's SQLite file: its tables, and the only connections to it."""
 
 import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
@@ -14,15 +15,17 @@ from weakref import WeakSet
 import msgspec
 
 from dagreplay.journal.events import Details
-from dagreplay.journal.snapshot import NO_LINK, Snapshot, chain
+from dagreplay.journal.replies import RawReply, put_server_state, recall
+from dagreplay.journal.snapshot import NO_LINK, Snapshot, seal
 from dagreplay.support.output import OWNER_ONLY, create
 from graphcore.errors import InputError, RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 APPLICATION_ID = int.from_bytes(b"dagr")
 _BUSY_TIMEOUT_S = 60
 _CHECKPOINT_AFTER_S = 1
-_TABLES = (
+_CHECKPOINT_AFTER_EVENTS = 500
+_FORMAT_1_TABLES = (
     "CREATE TABLE blobs (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, content BLOB NOT NULL)",
     "CREATE TABLE links (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, parent INTEGER, blob INTEGER)",
     """CREATE TABLE log (
@@ -31,17 +34,38 @@ _TABLES = (
     )""",
     "CREATE UNIQUE INDEX one_commit_for_each_branch ON log (branch) WHERE event = 'commit'",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+    "PRAGMA user_version = 1",
+)
+_FROM_FORMAT_1 = (
+    "CREATE TABLE replies (branch TEXT PRIMARY KEY, streamed INTEGER, pace BLOB, zlib_body BLOB)",
+    "CREATE TABLE server_state (id TEXT PRIMARY KEY, branch TEXT, items BLOB)",
+    "PRAGMA user_version = 2",
 )
 
 JournalEvent = Literal["commit", "outcome", "abandon", "reclaim"]
 
 
-def check_format(database: sqlite3.Connection, name: str) -> None:
+def format_version(database: sqlite3.Connection, name: str) -> int:
     if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise InputError(f"{name}: is an SQLite database, but not a dagreplay journal. Check the path.")
-    if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT_VERSION:
+    if (version := database.execute("PRAGMA user_version").fetchone()[0]) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{name}: is a journal of format version {version}, not {FORMAT_VERSION}. Upgrade dagreplay.")
+    return int(version)
+
+
+@contextmanager
+def opened_to_read(path: Path, name: str) -> Iterator[tuple[sqlite3.Connection, int]]:
+    """One view of the file, whoever is writing, and its format version."""
+    real = path.resolve()
+    # In a read-only place SQLite cannot make its side files, and nobody is writing.
+    sealed = not (os.access(path.parent, os.W_OK) or Path(f"{real}-wal").exists())
+    uri = f"{real.as_uri()}?{'immutable=1' if sealed else 'mode=rw'}"
+    try:
+        with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as database:
+            database.execute("BEGIN")
+            yield database, format_version(database, name)
+    except (sqlite3.Error, msgspec.DecodeError, UnicodeError, zlib.error) as error:
+        raise InputError(f"{name}: the journal is damaged or unreadable ({error}). Restore it from a copy.") from None
 
 
 class Store:
@@ -49,6 +73,7 @@ class Store:
         self.path = path.expanduser().absolute()
         self._database: sqlite3.Connection | None = None
         self._checkpoint: threading.Timer | None = None
+        self._events_since_checkpoint = 0
         with _lock:
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,24 +92,32 @@ class Store:
         parent: str | None = None,
         snapshot: Snapshot | None = None,
         details: Details | None = None,
+        reply: RawReply | None = None,
     ) -> bytes | None:
-        """Writes an event and its snapshot in one transaction. Returns the snapshot's digest."""
+        """Writes an event, its snapshot and its reply in one transaction. Returns the snapshot's digest."""
         links = snapshot.links() if snapshot else []
         text = None if details is None else msgspec.json.encode(details).decode()
-        try:
-            with _lock, _transaction(database := self._database or self._connect()):
-                stored = _put_snapshot(database, snapshot, links) if snapshot else (None, None, None)
+        reply_row = reply and (branch, *reply.packed())
+        with self._writing(f"This {event}") as database:
+            stored = _put_snapshot(database, snapshot, links) if snapshot else (None, None, None)
+            try:
                 row = (event, branch, agent, parent, *stored, text)
                 database.execute("INSERT INTO log VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-                if self._checkpoint is None:
-                    self._checkpoint = threading.Timer(_CHECKPOINT_AFTER_S, self._write_through)
-                    self._checkpoint.daemon = True
-                    self._checkpoint.start()
-        except sqlite3.IntegrityError:
-            raise InputError(f"Branch {branch!r} is already committed in {self.path}. Give each its own id.") from None
-        except sqlite3.Error as error:
-            raise RunError(f"{self.path} cannot be written: {error}. This {event} was not stored.") from None
+            except sqlite3.IntegrityError:
+                fault = f"Branch {branch!r} is already committed in {self.path}. Give each its own id."
+                raise InputError(fault) from None
+            if reply_row:
+                database.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?)", reply_row)
         return stored[2]
+
+    def remember(self, branch: str, server_state: Mapping[str, list[bytes]]) -> None:
+        """Keeps what later calls may name by an id, so that `recall` can make them whole."""
+        with self._writing("A reply") as database:
+            put_server_state(database, branch, server_state)
+
+    def recall(self, name: str) -> list[bytes] | None:
+        with self._writing("This call") as database:
+            return recall(database, name)
 
     def close(self) -> None:
         with _lock:
@@ -94,12 +127,43 @@ class Store:
                 self._database.close()
             self._database = self._checkpoint = None
 
-    def _write_through(self) -> None:
-        """Moves recent events from SQLite's side file into the journal, so that a copy of it does not miss them."""
-        with _lock, suppress(sqlite3.Error):
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[sqlite3.Connection]:
+        with _lock:
+            try:
+                with _transaction(database := self._database or self._connect()):
+                    yield database
+            except sqlite3.Error as error:
+                raise RunError(f"{self.path} cannot be written: {error}. {what} was not stored.") from None
+            self._events_since_checkpoint += 1
+            if self._events_since_checkpoint >= _CHECKPOINT_AFTER_EVENTS:
+                self._write_through()
+            elif self._checkpoint is None:
+                self._checkpoint = threading.Timer(_CHECKPOINT_AFTER_S, self._on_timer)
+                self._checkpoint.daemon = True
+                self._checkpoint.start()
+
+    def _on_timer(self) -> None:
+        with _lock:
             self._checkpoint = None
-            if self._database:
-                self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            self._write_through()
+
+    def _write_through(self) -> None:
+        """Moves recent events from SQLite's side file into the journal, so that a copy of it does not miss them.
+
+        Before 3.51.3, SQLite can lose commits if one connection restarts the side file while another checkpoints
+        it (the "WAL-reset bug"). Only a writer restarts it, so we hold the write lock throughout. A connection
+        cannot checkpoint inside its own transaction, hence the second one.
+        """
+        self._events_since_checkpoint = 0
+        if self._database:
+            uri = f"{self.path.as_uri()}?mode=rw"
+            with (
+                suppress(sqlite3.Error),
+                _transaction(self._database),
+                closing(sqlite3.connect(uri, uri=True)) as other,
+            ):
+                other.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
@@ -107,9 +171,10 @@ class Store:
             with _transaction(database):
                 if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
                     self.path.chmod(OWNER_ONLY)  # It may be an empty file that someone else made.
-                    for statement in _TABLES:
+                    for statement in _FORMAT_1_TABLES:
                         database.execute(statement)
-                check_format(database, str(self.path))
+                for statement in _FROM_FORMAT_1 if format_version(database, str(self.path)) == 1 else ():
+                    database.execute(statement)
             _enter_write_ahead_mode(database)
         except BaseException:
             database.close()
@@ -137,6 +202,7 @@ def _enter_write_ahead_mode(database: sqlite3.Connection) -> None:
                 raise
             time.sleep(0.005)
     database.execute("PRAGMA synchronous = NORMAL")
+    database.execute("PRAGMA wal_autocheckpoint = 0")  # See `Store._write_through`.
 
 
 def _put_blob(database: sqlite3.Connection, digest: bytes, content: bytes) -> int:
@@ -159,7 +225,8 @@ def _put_snapshot(
         values = (chained, link, _put_blob(database, own, piece))
         link = database.execute("INSERT INTO links VALUES (NULL, ?, ?, ?)", values).lastrowid or NO_LINK
     envelope_digest = sha256(snapshot.envelope).digest()
-    return _put_blob(database, envelope_digest, snapshot.envelope), link, chain(links[-1][1], envelope_digest)
+    digest = seal(links[-1][1], envelope_digest, snapshot.endpoint, snapshot.headers)
+    return _put_blob(database, envelope_digest, snapshot.envelope), link, digest
 
 
 def _close_before_fork() -> None:

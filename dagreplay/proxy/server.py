@@ -3,52 +3,71 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
 from pathlib import Path
-from urllib.parse import unquote
 
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from dagreplay.journal.events import Details
-from dagreplay.journal.snapshot import Snapshot, SnapshotError
+from dagreplay.journal.snapshot import SnapshotError
 from dagreplay.journal.store import Store
-from dagreplay.proxy.attempts import Attempts, Observation
+from dagreplay.proxy.compression import DecompressionError
+from dagreplay.proxy.observation import Observation
+from dagreplay.proxy.recorder import OpenCall, Recorder
+from dagreplay.proxy.tally import RecordingCounts, Tally
 from dagreplay.support.basics import PathLike, log
-from dagreplay.support.service import MAX_BODY_BYTES, Service, error_response
+from dagreplay.support.service import HEADER_LIMITS, MAX_BODY_BYTES, Service, error_response
 from graphcore.errors import RunError
 from live.address import PATHS, Address
 from live.connections import Connections
-from live.credentials import Redactor
-from live.headers import DYNAMO_SESSION, PARENT_SESSION, SESSION
+from live.credentials import Redactor, credentials_among
 from live.network import NETWORK_ERRORS, describe_network_error, fault_text
+from live.protocols import protocol_at
+from live.protocols.base import WireProtocol
 from live.sockets import chosen_socket
 
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect", "host"}
 _HOP_HEADERS |= {"proxy-authorization", "proxy-connection"}
 _STANDBY_S = 120
-_RETRY_COUNT = "x-stainless-retry-count"
+
+
+class RecordingProxy(Service):
+    """A running proxy at `url`. Its `counts` are complete once it is closed."""
+
+    def __init__(self, upstream: Address, store: Store, host: str, port: int, *, insecure: bool) -> None:
+        tally = Tally()
+        self.counts: RecordingCounts = tally.counts
+        super().__init__(lambda: _Proxy(upstream, store, tally, insecure).app(), host, port, auto_decompress=False)
+        self._sum_up: Callable[[], None] | None = partial(tally.sum_up, str(store.path))
+        log.info(f"Recording calls to {upstream} in {store.path}.")
+
+    def close(self) -> None:
+        super().close()
+        if sum_up := self._sum_up:
+            self._sum_up = None
+            sum_up()
 
 
 def record(
     upstream: str, journal: PathLike, *, host: str = "127.0.0.1", port: int = 0, insecure: bool = False
-) -> Service:
-    """Start a proxy to `upstream` that appends chat and completions calls to `journal`. Point agents at its `url`."""
-    address = Address.parse(upstream, "--upstream")
-    store = Store(Path(journal))
-    return Service(lambda: _Proxy(address, store, insecure).app(), host, port, auto_decompress=False)
+) -> RecordingProxy:
+    """Start a proxy to `upstream` that appends each model call to `journal`. Point agents at its `url`.
+
+    It records chat, completions, Anthropic Messages and OpenAI Responses.
+    """
+    return RecordingProxy(Address.parse(upstream, "--upstream"), Store(Path(journal)), host, port, insecure=insecure)
 
 
 class _Proxy:
-    def __init__(self, upstream: Address, store: Store, insecure: bool) -> None:
-        self._upstream, self._store, self._insecure = upstream, store, insecure
+    def __init__(self, upstream: Address, store: Store, tally: Tally, insecure: bool) -> None:
+        self._upstream, self._store, self._tally, self._insecure = upstream, store, tally, insecure
+        self._recorder = Recorder(store, tally)
         self._writer = ThreadPoolExecutor(1, "dagreplay-journal")  # A slow disk must not hold up other streams.
-        self._attempts = Attempts()
         self._branches = map(f"{secrets.token_hex(3)}-{{}}".format, count())
         self._unix_offset_ns = time.time_ns() - time.perf_counter_ns()
 
@@ -65,6 +84,7 @@ class _Proxy:
             standby_s=_STANDBY_S,
             auto_decompress=False,
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            **HEADER_LIMITS,
         ) as self._connections:
             await self._connections.learn()
             yield
@@ -72,45 +92,52 @@ class _Proxy:
         self._store.close()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        if request.method != "POST" or not request.path.rstrip("/").endswith(PATHS["completions"]):
-            return await self._forward(request, request.content if request.body_exists else None, None)
-        body, branch = await request.read(), next(self._branches)
+        if request.headers.get("upgrade", "").lower() == "websocket":
+            self._tally.refused_websocket(request.path)
+            # Only this status makes Codex fall back to HTTP at once.
+            return error_response(426, "dagreplay record takes no WebSocket. Use HTTP.")
+        if request.method == "POST":
+            if protocol := protocol_at(request.path):
+                return await self._record(request, protocol)
+            self._tally.passed(request.path, "only chat, completions, Messages and Responses are recorded")
+        return await self._forward(request, request.content if request.body_exists else None, None)
+
+    async def _record(self, request: web.Request, protocol: WireProtocol) -> web.StreamResponse:
+        body, recorder = await request.read(), self._recorder
+        commit = partial(recorder.commit, next(self._branches), protocol, body, request.headers, self._now_ns())
+        committing = self._writer.submit(commit)
+        observation = Observation(protocol, self._now_ns)
         try:
-            commit = partial(self._commit, branch, body, request.headers)
-            retry_of = await asyncio.get_running_loop().run_in_executor(self._writer, commit)
-        except SnapshotError as error:
-            log.warning(f"A call to {request.path} passed unrecorded: its body {error}.")
+            call = await asyncio.shield(asyncio.wrap_future(committing))
+        except (SnapshotError, DecompressionError) as error:
+            self._tally.passed(request.path, f"its body {error}")
             return await self._forward(request, body, None)
         except RunError as error:
             log.warning(str(error))
             return error_response(500, f"dagreplay record did not forward this call. {error}")
-        observation = Observation(retry_of, self._now_ns)
+        except asyncio.CancelledError:  # The client has left, but the commit goes ahead and needs its outcome.
+            self._writer.submit(lambda: self._conclude(committing.result(), observation, request))
+            raise
+        # Before the client sees the reply's end, since its next call may name the reply by its id.
+        observation.on_finish = partial(self._remember, call, observation, request)
         try:
             return await self._forward(request, body, observation)
         finally:
-            self._writer.submit(self._conclude, branch, observation.details())
+            observation.close()
+            self._writer.submit(self._conclude, call, observation, request)
+
+    def _remember(self, call: OpenCall, observation: Observation, request: web.Request) -> None:
+        if state := observation.reply.server_state():
+            self._writer.submit(self._recorder.remember, call, state, self._secrets(request))
+
+    def _conclude(self, call: OpenCall, observation: Observation, request: web.Request) -> None:
+        self._recorder.conclude(call, *observation.outcome(call.details), self._secrets(request))
+
+    def _secrets(self, request: web.Request) -> list[str]:
+        return [*credentials_among([*request.headers.items(), *request.query.items()]), *self._upstream.secrets]
 
     def _now_ns(self) -> int:
         return time.perf_counter_ns() + self._unix_offset_ns
-
-    def _commit(self, branch: str, body: bytes, headers: Mapping[str, str]) -> str | None:
-        """Returns the call that this one retries, if any."""
-        snapshot = Snapshot.split(body)
-        session = _decoded(headers.get(DYNAMO_SESSION) or headers.get(SESSION))
-        parent = _decoded(headers.get(PARENT_SESSION)) if session else None
-        details = Details(started_ns=self._now_ns(), proxied=True)
-        digest = self._store.append("commit", branch, session, parent, snapshot, details)
-        count = headers.get(_RETRY_COUNT, "")[:9]
-        return self._attempts.begin(branch, (session, digest), int(count) if count.isdecimal() else None)
-
-    def _conclude(self, branch: str, details: Details) -> None:
-        self._attempts.end(branch, failed=details.output is None)
-        if details.failure:
-            log.warning(f"Call {branch} failed and will not be replayed: {details.failure}.")
-        try:
-            self._store.append("outcome", branch, details=details)
-        except RunError as error:
-            log.warning(str(error))
 
     async def _forward(
         self, request: web.Request, body: bytes | aiohttp.StreamReader | None, observation: Observation | None
@@ -173,7 +200,3 @@ class _Proxy:
 
 def _end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _HOP_HEADERS)
-
-
-def _decoded(header: str | None) -> str | None:
-    return unquote(header.encode(errors="surrogateescape")) if header else None

@@ -14,6 +14,8 @@ from graphcore.errors import InputError
 from live.runtime import raise_open_file_limit, run_on_this_thread
 
 MAX_BODY_BYTES = 256 * 2**20
+HEADER_LIMITS: dict[str, Any] = {"max_line_size": 2**20, "max_field_size": 2**20}
+"""aiohttp's own are 8 KB, which agents' metadata headers exceed."""
 _BACKLOG = 8192
 _SHUTDOWN_S = 0.5
 _POLL_S = 0.1
@@ -33,9 +35,8 @@ class Service:
 
         async def main() -> None:
             self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
-            runner = web.AppRunner(
-                make_app(), access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_S, **runner_options
-            )
+            options = {"handler_cancellation": True, "shutdown_timeout": _SHUTDOWN_S, **HEADER_LIMITS, **runner_options}
+            runner = web.AppRunner(make_app(), access_log=None, **options)
             await runner.setup()
             try:
                 await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()

@@ -94,5 +94,7 @@ def join_back(child: Sequence[TimedCall], handover: Handover, *, inferred: bool)
 
 def from_last_predecessor(edges: Sequence[Edge]) -> tuple[Edge, ...]:
     """Waiting for a child is no delay. Of the recorded gaps after each predecessor, only the shortest is one."""
+    if len(edges) < 2:
+        return tuple(edges)
     gap_ns = min((edge.delay_ns for edge in edges if edge.trigger == "completion"), default=0)
     return tuple(replace(edge, delay_ns=gap_ns) if edge.trigger == "completion" else edge for edge in edges)

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, ClassVar
 
 import msgspec
@@ -15,6 +15,8 @@ from live.protocols.items import Item, comparable_content, text_of, without
 from live.reply import Reply, Usage
 
 JsonObject = dict[str, Any]
+Recall = Callable[[str], list[bytes] | None]
+"""From an id to the entries of a history that it stands for, if they are known."""
 decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -86,6 +88,10 @@ class WireProtocol(ABC):
         return msgspec.json.encode(
             {key: value for key, value in fields.items() if key not in removed_keys and key not in self.unreplayed_keys}
         )
+
+    def make_whole(self, fields: dict[str, Raw], recall: Recall) -> str | None:
+        """Writes into a body what it leaves to the server's memory. Returns what it still lacks, if anything."""
+        return None
 
     def error_body(self, status: int, message: str) -> JsonObject:
         return {"error": {"message": message, "code": status}}

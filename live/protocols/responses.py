@@ -1,5 +1,6 @@
 """OpenAI's Responses API."""
 
+import re
 from itertools import count
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ from msgspec import Raw, Struct
 
 from live.dialects import Dialect
 from live.outputs import render_output
-from live.protocols.base import JsonObject, ReplyWriter, WireProtocol, named_event
+from live.protocols.base import JsonObject, Recall, ReplyWriter, WireProtocol, named_event
 from live.protocols.items import Item, as_text, objects_in, role_of, text_of, without
 from live.reply import Reply, TokenCount, Usage
 from live.sse import ErrorEvent
@@ -18,6 +19,8 @@ _ARGUMENT_DELTAS = {"response.function_call_arguments.delta", "response.custom_t
 _SUMMARY_DELTA = "response.reasoning_summary_text.delta"
 _REASONING_DELTAS = {"response.reasoning_text.delta", "response.reasoning.delta", _SUMMARY_DELTA}
 _DELTAS = _TEXT_DELTAS | _ARGUMENT_DELTAS | _REASONING_DELTAS
+_NULL = Raw(b"null")
+_REFERENCE = re.compile(b'"item_reference"')
 _LAST_EVENTS = {"response.completed", "response.incomplete", "response.failed"}
 
 
@@ -63,6 +66,7 @@ class _Event(Struct):
 
 _decode_event = msgspec.json.Decoder(_Event, strict=False).decode
 _decode_response = msgspec.json.Decoder(_Response, strict=False).decode
+_decode_entries = msgspec.json.Decoder(list[Raw] | None).decode
 _decode_item = msgspec.json.Decoder(JsonObject).decode
 
 
@@ -290,6 +294,28 @@ class Responses(WireProtocol):
 
     def prompt_frame(self, *, token_ids: bool) -> tuple[bytes, bytes]:
         return b'"input":"', b'"}'
+
+    def make_whole(self, fields: dict[str, Raw], recall: Recall) -> str | None:
+        if fields.get("conversation", _NULL) != _NULL:
+            return "a `conversation` that only the server holds"
+        given = fields.get("input", _NULL)
+        previous = msgspec.json.decode(fields.get("previous_response_id", _NULL))
+        if not (previous or _REFERENCE.search(given)):
+            return None
+        if (earlier := recall(str(previous)) if previous else []) is None:
+            return f"the earlier response {previous!r}, which was not recorded whole"
+        entries = list(earlier)
+        new = [given] if bytes(given)[:1] == b'"' else _decode_entries(given) or []
+        for entry in map(bytes, new):
+            named = _decode_item(entry) if _REFERENCE.search(entry) else {}
+            found = recall(str(named.get("id"))) if named.get("type") == "item_reference" else [entry]
+            if found is None:
+                return f"the earlier item {named.get('id')!r}, which was not recorded"
+            entries += found
+        messages = [b'{"role":"user","content":%b}' % entry if entry[:1] == b'"' else entry for entry in entries]
+        fields["input"] = Raw(b"[%b]" % b",".join(messages))
+        fields.pop("previous_response_id", None)
+        return None
 
     def _item(self, entry: JsonObject) -> Item:
         kind, call_id = str(entry.get("type") or "message"), entry.get("call_id")

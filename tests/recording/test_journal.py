@@ -121,7 +121,7 @@ def test_a_damaged_snapshot_is_found_when_read(damage):
 
 @pytest.mark.parametrize(
     ("statement", "cause"),
-    [("PRAGMA user_version = 2", "format version 2"), ("PRAGMA application_id = 0", "not a dagreplay journal")],
+    [("PRAGMA user_version = 3", "format version 3"), ("PRAGMA application_id = 0", "not a dagreplay journal")],
 )
 def test_another_version_or_another_database_is_left_alone(statement, cause):
     Journal("j.db").close()

@@ -9,14 +9,14 @@ import msgspec
 from msgspec import Meta, Raw
 
 from dagreplay.journal.events import Details
-from dagreplay.journal.snapshot import NO_LINK, History, Snapshot, SnapshotError, StoredCall, chain
+from dagreplay.journal.snapshot import Snapshot, SnapshotError
 from dagreplay.support.field_types import Name
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.formats.recordings.commits import Commit, Recording
 from dagreplay.traces.formats.recordings.lowering import lower
 from dagreplay.traces.reading import Reading, RowError
 from dagreplay.traces.schema import ABSENT, RowDecoder, Schema, is_given
-from graphcore.graph import Graph
+from graphcore.graph import Endpoint, Graph
 
 LogicalTime = Annotated[float, Meta(ge=0, le=1e300)]
 _REQUIRED = {
@@ -36,9 +36,15 @@ class EventRow(Schema):
     frozen_input_snapshot: Raw = ABSENT
     snapshot_sha256: str | None = None
     output: str | None = None
+    endpoint: Endpoint | None = None
+    headers: dict[str, str] | None = None
 
 
 def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
+    return lower(files, read_recording(files, reading), reading)
+
+
+def read_recording(files: Sequence[TraceFile], reading: Reading) -> Recording:
     decode = RowDecoder(EventRow, reading.note)
 
     def parse(text: str) -> EventRow:
@@ -49,7 +55,6 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         return row
 
     recording = Recording()
-    links: dict[tuple[int, bytes], tuple[int, bytes]] = {}
     timed: list[tuple[float, Commit]] = []
     for file, line, row in reading.each(files, parse):
         recording.agents.add(row.agent_id)
@@ -58,16 +63,17 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         elif row.event == "abandon":
             recording.abandoned.add(row.branch_id or "")
         else:
-            call, defect = None, None
+            call, defect, details = None, None, Details(row.output)
             try:
-                call = _store(_checked_snapshot(row), row.output, recording.history, links)
+                snapshot = _checked_snapshot(row)
+                call, details = recording.history.add(snapshot, row.output), snapshot.described(details)
             except SnapshotError as error:
                 defect = str(error)
             names = row.branch_id or "", row.agent_id, row.parent_agent_id
-            commit = Commit(*names, call, defect, row.snapshot_sha256 is not None, Details(row.output), file, line)
+            commit = Commit(*names, call, defect, row.snapshot_sha256 is not None, details, file, line)
             timed.append((row.commit_logical_time or 0, commit))
     recording.commits = [commit for _, commit in sorted(timed, key=lambda entry: entry[0])]
-    return lower(files, recording, reading)
+    return recording
 
 
 def _checked_snapshot(row: EventRow) -> Snapshot:
@@ -75,7 +81,7 @@ def _checked_snapshot(row: EventRow) -> Snapshot:
         raise SnapshotError("is missing")
     try:
         body = msgspec.json.decode(row.frozen_input_snapshot)
-        snapshot = Snapshot.split(msgspec.json.encode(body))
+        snapshot = Snapshot.split(msgspec.json.encode(body), row.endpoint, row.headers or {})
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise SnapshotError("is not valid JSON") from None
     if row.snapshot_sha256 is not None:
@@ -83,16 +89,3 @@ def _checked_snapshot(row: EventRow) -> Snapshot:
         if sha256(canonical.encode()).hexdigest() != row.snapshot_sha256.lower():
             raise SnapshotError("does not match its snapshot_sha256")
     return snapshot
-
-
-def _store(
-    snapshot: Snapshot, output: str | None, history: History, links: dict[tuple[int, bytes], tuple[int, bytes]]
-) -> StoredCall:
-    link, digest = NO_LINK, b""
-    for piece in snapshot.pieces:
-        if (key := (link, piece)) not in links:
-            new = len(links) + 1
-            history.parent[new], history.piece[new] = key
-            links[key] = new, chain(digest, sha256(piece).digest())
-        link, digest = links[key]
-    return StoredCall(history, link, snapshot.envelope, chain(digest, sha256(snapshot.envelope).digest()).hex(), output)

@@ -19,6 +19,8 @@ class Commit(Struct, gc=False):
     details: Details
     file: TraceFile
     line: int
+    play: str | None = None
+    """The play that the source puts it in. Edges are inferred only within one."""
 
 
 @attrs.define

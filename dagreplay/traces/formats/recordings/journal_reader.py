@@ -1,41 +1,33 @@
 """Reads a journal, checking every snapshot against its digest."""
 
-import os
 import sqlite3
 from collections.abc import Sequence
-from contextlib import closing
+from functools import cache
 from hashlib import sha256
 
 import msgspec
 
 from dagreplay.journal.events import Details
-from dagreplay.journal.snapshot import NO_LINK, StoredCall, chain
-from dagreplay.journal.store import check_format
+from dagreplay.journal.snapshot import NO_LINK, StoredCall, chain, openai_endpoint, seal
+from dagreplay.journal.store import opened_to_read
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.formats.recordings.commits import Commit, Recording
 from dagreplay.traces.formats.recordings.lowering import lower
 from dagreplay.traces.reading import Reading
-from graphcore.errors import InputError
-from graphcore.graph import Graph
+from graphcore.graph import Endpoint, Graph
+from live.protocols.base import decode_fields
 
 _decode_details = msgspec.json.Decoder(Details).decode
 
 
 def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
     (file,) = files
-    # In a read-only place SQLite cannot make its side files, and nobody is writing.
-    sealed = not (os.access(file.path.parent, os.W_OK) or file.is_open_journal)
-    uri = f"{file.path.resolve().as_uri()}?{'immutable=1' if sealed else 'mode=rw'}"
-    try:
-        with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as database:
-            database.execute("BEGIN")  # One view of the file, whoever is writing.
-            check_format(database, file.name)
-            recording = _read_log(database, file)
-    except (sqlite3.Error, msgspec.DecodeError, UnicodeError) as error:
-        raise InputError(
-            f"{file.name}: the journal is damaged or unreadable ({error}). Restore it from a copy."
-        ) from None
-    return lower(files, recording, reading)
+    return lower(files, read_recording(file), reading)
+
+
+def read_recording(file: TraceFile) -> Recording:
+    with opened_to_read(file.path, file.name) as (database, _):
+        return _read_log(database, file)
 
 
 def _read_log(database: sqlite3.Connection, file: TraceFile) -> Recording:
@@ -49,6 +41,14 @@ def _read_log(database: sqlite3.Connection, file: TraceFile) -> Recording:
         if parent in digests and blob in blobs:
             history.parent[link], history.piece[link] = parent, blobs[blob][0]
             digests[link] = chain(digests[parent], blobs[blob][1])
+
+    @cache
+    def format_1_endpoint(envelope: int) -> Endpoint:
+        try:
+            return openai_endpoint(decode_fields(blobs[envelope][0]))
+        except ValueError:  # The digest will not match either.
+            return "chat"
+
     rows = database.execute("SELECT branch, details FROM log WHERE event = 'outcome'")
     outcomes = dict(rows.fetchall())
     for position, event, branch, agent, parent, envelope, link, digest, text in database.execute(
@@ -61,12 +61,13 @@ def _read_log(database: sqlite3.Connection, file: TraceFile) -> Recording:
             recording.reclaimed.add(agent)
         else:
             details = _decode_details(outcomes.get(branch) or text or "{}")
-            call, defect = None, None
-            if link not in digests or envelope not in blobs:
-                defect = "is missing"
-            elif chain(digests[link], blobs[envelope][1]) != digest:
+            call, defect = None, "is missing"
+            if link in digests and envelope in blobs:
+                endpoint, (content, envelope_digest) = details.endpoint or format_1_endpoint(envelope), blobs[envelope]
                 defect = "does not match its digest"
-            else:
-                call = StoredCall(history, link, blobs[envelope][0], digest.hex(), details.output)
-            recording.commits.append(Commit(branch, agent, parent, call, defect, True, details, file, position))
+                if seal(digests[link], envelope_digest, endpoint, details.headers) == digest:
+                    output = None if details.stopped else details.output
+                    call = StoredCall(history, link, endpoint, content, details.headers, digest.hex(), output)
+            commit = Commit(branch, agent, parent, call, None if call else defect, True, details, file, position)
+            recording.commits.append(commit)
     return recording

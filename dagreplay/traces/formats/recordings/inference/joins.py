@@ -1,0 +1,153 @@
+"""Makes calls wait for the replies that they use, beyond their own session's last one."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
+
+from dagreplay.traces.formats.recordings.inference.calls import AT_ONCE_NS, START, TRAILING_NS, Call
+from dagreplay.traces.formats.recordings.inference.quotes import LEAST_CHARS, LONG_CHARS, NewText, Quote, Replies
+from dagreplay.traces.formats.recordings.inference.sessions import Sessions
+from graphcore.units import NS_PER_S
+
+_TURNS_SEARCHED = 4
+_TEXTS_KEPT = 64
+_STRANGER_WITHIN_NS = 600 * NS_PER_S
+_WAIT_TO_GAP_RATIO = 10
+_NUMBER = attrgetter("number")
+
+
+def add_joins(calls: Sequence[Call], sessions: Sessions, replies: Replies) -> None:
+    joiner = _Joiner(calls, sessions, replies)
+    children: dict[Call, list[list[Call]]] = {}
+    for turns in sessions.values():
+        if spawner := turns[0].spawner:
+            children.setdefault(spawner, []).append(turns)
+    for call in calls:
+        joiner.join_what_opened_it(call)
+    for spawner, siblings in children.items():
+        for child in siblings:
+            joiner.join_child(child, spawner)
+    for call in calls if len(sessions) > 1 else ():
+        if call.source and call.new_items:
+            joiner.join_quotes(call)
+    for spawner, siblings in children.items():
+        _keep_queue_order(spawner, siblings)
+
+
+class _Joiner:
+    def __init__(self, calls: Sequence[Call], sessions: Sessions, replies: Replies) -> None:
+        self._sessions, self._replies = sessions, replies
+        self._quoting_sessions = {call.session for call in calls if call.repeats_reply}
+        self._taken: dict[tuple[str, str], int] = {}
+        """For a session and another, the number of the other's latest call that it has waited for."""
+        self._taken_by: dict[tuple[str, str], int] = {}
+        self._text_of = lru_cache(_TEXTS_KEPT)(lambda call: NewText(call.new_items))
+        self._family: dict[str, str] = {}
+        for first in sorted((turns[0] for turns in sessions.values()), key=_NUMBER):
+            spawner = first.spawner
+            self._family[first.session] = self._family[spawner.session] if spawner else first.label or first.session
+
+    def join(self, call: Call, earlier: Call) -> None:
+        """Unless its session has waited for that one, or a later one of the same session, by then."""
+        pair, spawner = (call.session, earlier.session), self._sessions[call.session][0].spawner
+        if call.session == earlier.session or earlier.number >= call.number:
+            return
+        if spawner and spawner.session == earlier.session and spawner.number >= earlier.number:
+            return
+        if self._taken.get(pair, -1) < earlier.number or self._taken_by[pair] > call.number:
+            self._taken[pair], self._taken_by[pair] = earlier.number, call.number
+            call.follow(earlier, "join")
+
+    def join_what_opened_it(self, call: Call) -> None:
+        if call.also_quotes or call.label:
+            anchor = call.anchor if call.origin or call.repeats_reply else None
+            for earlier in sorted([*call.also_quotes, *filter(None, [anchor])], key=_NUMBER, reverse=True):
+                self.join(call, earlier)
+
+    def join_child(self, child: list[Call], spawner: Call) -> None:
+        """Each of a child's answers goes to the first turn of its parent that quotes it."""
+        parent, first = self._sessions[spawner.session], child[0]
+        next_turn = bisect_right(parent, spawner.number, key=_NUMBER)
+        answers = [call for call in child if not call.tool_calls or call is child[-1]]
+        was_quoted = False
+        for answer in answers:
+            at = max(next_turn, bisect_left(parent, answer.end_ns - TRAILING_NS, key=START))
+            turns = [turn for turn in parent[at : at + _TURNS_SEARCHED] if turn.could_use(answer)]
+            if turn := next((turn for turn in turns if self._quotes_answer(turn, answer, first)), None):
+                self.join(turn, answer)
+                was_quoted = True
+        if first.is_side_call or next_turn == len(parent):
+            return
+        if first.origin_kind == "argument":
+            # The tool's result may be a digest of the answer. If it came after the child's end, it waited for that.
+            result = parent[next_turn]
+            if done := [answer for answer in answers if answer.end_ns <= result.start_ns]:
+                self.join(result, done[-1])
+        elif not was_quoted:
+            at = max(next_turn, bisect_left(parent, max(call.end_ns for call in child), key=START))
+            is_declared = first.session == first.label and first.commit.parent is not None
+            is_a_worker = len(child) > 1 and not first.label and at == next_turn
+            # Where the data cannot say, go by time. A lone call that nothing quotes is a side call.
+            if at < len(parent) and (is_declared or is_a_worker or spawner.session not in self._quoting_sessions):
+                self.join(parent[at], child[-1])
+
+    def _quotes_answer(self, turn: Call, answer: Call, first: Call) -> bool:
+        text = self._text_of(turn)
+        for passage in self._replies.answer_of(answer):
+            if (quote := text.quote_of(passage)) and (quote.share >= 0.5 or quote.chars >= LONG_CHARS):
+                runs_beside = first.is_side_call or (first.label not in (None, first.session) and not first.origin)
+                if not runs_beside or self._replies.novel_chars(quote) >= LEAST_CHARS:
+                    return True
+        return False
+
+    def join_quotes(self, call: Call) -> None:
+        text = self._text_of(call)
+        for passage in self._replies.candidates(text.phrases, call):
+            earlier = passage.call
+            if earlier.session == call.session or not call.could_use(earlier):
+                continue
+            is_relative = self._family[earlier.session] == self._family[call.session]
+            if passage.is_argument:
+                is_possible = is_relative and self._wakes(earlier, call)
+            else:
+                is_answer = not earlier.tool_calls or earlier is self._sessions[earlier.session][-1]
+                is_possible = is_answer and (is_relative or call.start_ns - earlier.end_ns <= _STRANGER_WITHIN_NS)
+            if is_possible and (quote := text.quote_of(passage)) and quote.is_substantial(quote.chars):
+                (self._join_relative if is_relative else self._join_stranger)(call, quote)
+
+    def _wakes(self, earlier: Call, call: Call) -> bool:
+        """Whether a tool call could be a parent's new message to a child that had answered and was idle."""
+        spawner, source = self._sessions[call.session][0].spawner, call.source
+        if not (spawner and source) or source.tool_calls:
+            return False
+        return spawner.session == earlier.session and earlier.end_ns >= source.start_ns
+
+    def _join_relative(self, call: Call, quote: Quote) -> None:
+        is_its_own = self._replies.is_unique(quote) or quote.passage.is_argument
+        if is_its_own and (quote.passage.is_argument or quote.is_substantial(self._replies.novel_chars(quote))):
+            self.join(call, quote.call)
+
+    def _join_stranger(self, call: Call, quote: Quote) -> None:
+        """A tool may call a model with a prompt that shows nothing of the caller. Then only the answer tells."""
+        first, source = self._sessions[quote.call.session][0], call.source
+        is_inside_a_tool = bool(source and not first.edges and source.end_ns <= first.start_ns and source.tool_calls)
+        if not (self._replies.is_unique(quote) and (is_inside_a_tool or quote.chars >= LONG_CHARS)):
+            return
+        if quote.is_substantial(self._replies.novel_chars(quote)):
+            self.join(call, quote.call)
+            if source and is_inside_a_tool and source.number < first.number:
+                first.follow(source, "spawn")
+                first.spawner, self._family[first.session] = source, self._family[call.session]
+
+
+def _keep_queue_order(spawner: Call, siblings: list[list[Call]]) -> None:
+    """A child that starts just as a sibling ends, long after both were asked for, was waiting for its turn."""
+    ended = sorted((child[-1] for child in siblings if not child[0].is_side_call), key=attrgetter("end_ns"))
+    for first, *_ in siblings if len(ended) > 1 else ():
+        if at := bisect_right(ended, first.start_ns, key=attrgetter("end_ns")):
+            before = ended[at - 1]
+            gap_ns, is_new = first.start_ns - before.end_ns, all(e.parent != before.commit.branch for e in first.edges)
+            waited = gap_ns <= 2 * AT_ONCE_NS and _WAIT_TO_GAP_RATIO * gap_ns < first.start_ns - spawner.end_ns
+            if waited and is_new and before.number < first.number:
+                first.follow(before, "replay_barrier")
