@@ -7,6 +7,7 @@ from .calibration.result import Calibration as Calibration
 from .capacity.sweep_result import Sweep as Sweep
 from .capacity.sweep_result import load_sweep as load_sweep
 from .commands.demo import demo as demo
+from .commands.inspect import inspect as inspect
 from .commands.presets import presets as presets
 from .commands.run import run as run
 from .commands.simulate import simulate as simulate
@@ -27,7 +28,6 @@ from .support.errors import InputError as InputError
 from .support.errors import RunError as RunError
 from .support.errors import UnreplayableBranchError as UnreplayableBranchError
 from .traces.example import example_trace as example_trace
-from .traces.overview import inspect as inspect
 from .traces.trace import Trace as Trace
 from .traces.trace import load as load
 from .traces.writer import convert as convert

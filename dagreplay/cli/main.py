@@ -18,7 +18,7 @@ _COMMANDS = {
         "presets": ("replay", "List the ready-made simulated servers."),
     },
     "Traces": {
-        "inspect": ("traces", "Validate traces, and give their size, shape and ideal cache reuse."),
+        "inspect": ("traces", "Validate traces or agent logs, and show their shape and cache reuse."),
         "convert": ("traces", "Write traces as agentic Mooncake v2, without any recorded text."),
         "record": ("servers", "Record an agent's calls to a journal, as a pass-through proxy."),
     },

@@ -15,11 +15,13 @@ def inspect(
     traces: Traces,
     /,
     *,
-    lanes: Annotated[int | None, Parameter(help="Give the shortest duration on this many lanes.")] = None,
+    lanes: Annotated[int | None, Parameter(help="Take this many plays at a time, not each at its own time.")] = None,
+    out: Annotated[Path | None, Parameter(help="Also write a page of plots to this HTML file.")] = None,
+    overwrite: Overwrite = False,
     json: Json = False,
     **options: Any,
 ) -> int:
-    return show(lambda: dagreplay.inspect(traces, lanes=lanes, **options), json=json)
+    return show(lambda: dagreplay.inspect(traces, lanes=lanes, out=out, overwrite=overwrite, **options), json=json)
 
 
 @with_flags(TRACE_GROUPS)

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,8 @@ def test_every_chart_of_each_kind_of_page_draws_offline(open_page):
         dagreplay.simulate(trace, name, lanes=2, settings={"replicas": n}) for n, name in enumerate("ab", 1)
     )
     sweep = dagreplay.sweep(FIXTURE, vary={"lanes": [1, 2], "router": ["session", "prefix"]}, ttft_ms=50)
-    for path in (dagreplay.report(first), dagreplay.report(first, second), dagreplay.report(sweep)):
+    dagreplay.inspect(trace, out=(overview := Path("overview.html")))
+    for path in (dagreplay.report(first), dagreplay.report(first, second), dagreplay.report(sweep), overview):
         page = open_page(path)
         assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count() > 0
         buttons = [button.get_attribute("data-title").lower() for button in page.locator(".modebar-btn").all()]

@@ -56,4 +56,5 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
             history = builder.truncate(whole, tokens // BLOCK_TOKENS)
             drafts.append(Draft(request, builder.extend_private(history, int(tokens % BLOCK_TOKENS > 0)), file, line))
         plays.append((play_id, drafts))
+        reading.pauses.update((draft.request.id, "tool") for draft in drafts[1:])
     return assemble(files, plays, builder, BLOCK_TOKENS)
