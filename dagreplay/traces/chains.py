@@ -111,7 +111,6 @@ class ChainedPlays:
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
-        self._scope = reading.next_scope()
         self._builder = TreeBuilder()
         self._plays: dict[str, list[Draft]] = {}
         self._requests = self._input_tokens = self._cached_tokens = 0
@@ -121,7 +120,7 @@ class ChainedPlays:
 
     def add(self, name: str, sessions: Sequence[Session]) -> None:
         """Each session is in order of start. The first is named after the play."""
-        play_id = self._scope + name
+        play_id = name
         while play_id in self._plays:
             play_id += "+"
         placed = [

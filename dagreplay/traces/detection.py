@@ -42,6 +42,7 @@ APPLIED_COMPUTE = Format("Applied Compute", "applied_compute:read")
 CLAUDE_CODE = Format("Claude Code", "agent_logs.claude_code:read", merges_files=True, is_agent_log=True)
 CODEX = Format("Codex", "agent_logs.codex:read", merges_files=True, is_agent_log=True)
 TRACELAB = Format("TraceLab", "tracelab:read", merges_files=True)
+OPENTELEMETRY = Format("OpenTelemetry", "otel.reader:read", merges_files=True)
 BAILIAN = Format("Bailian", "bailian:read")
 BRANCH_LOG = Format("branch log", "recordings.branch_log:read", merges_files=True)
 JOURNAL = Format("journal", "recordings.journal_reader:read")
@@ -82,7 +83,7 @@ _BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
         "session_id turns",
         ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record."),
     ),
-    *((key, ("an OpenTelemetry export", _CONVERT)) for key in ("resourceSpans", "resource_spans")),
+    *((key, OPENTELEMETRY) for key in ("resourceSpans", "resource_spans", "resourceLogs", "resourceMetrics")),
     ("metadata metrics", ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
     ("aiperf_version", ("an AIPerf summary", "Pass the trace that AIPerf replayed.")),
     *((key, _LITERAL_PROMPTS) for key in ("text_input", "messages", "payload")),
@@ -93,6 +94,8 @@ _HEAD_BYTES = 2048
 _OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{.*"requests"\s*:\s*\[\s*\{\s*"t"\s*:', re.DOTALL)
 _CODEX_TYPES = (b'"session_meta"', b'"turn_context"', b'"response_item"', b'"event_msg"', b'"compacted"')
 _ROWS_SEARCHED_FOR_A_LOG = 20
+_AROUND_SPANS = ("spans", "batches", "data", "trace", "result", "attributes")
+_HAS_A_SPAN = re.compile(r'"span(?:Id|ID|_id)"\s*:')
 
 
 def detect(file: TraceFile) -> Format:
@@ -136,6 +139,8 @@ def _format_of_row(file: TraceFile, line: int, text: str) -> Format:
     if "payload" in keys and bytes(keys.get("type", b"")) in _CODEX_TYPES:
         return CODEX
     found = next((outcome for telling, outcome in _BY_KEYS if keys.keys() >= set(telling.split())), None)
+    if found is None and not keys.keys().isdisjoint(_AROUND_SPANS) and _HAS_A_SPAN.search(text):
+        return OPENTELEMETRY
     if found is None:
         raise InputError(f"{place}: no known trace format has the keys {list(keys)[:8]!r:.200}. {_CONVERT}")
     if not isinstance(found, Format):

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from msgspec import Raw
+from msgspec.structs import replace
 
 from dagreplay.support.basics import PathLike, log
 from dagreplay.support.keywords import with_keywords
@@ -18,7 +19,7 @@ from dagreplay.support.progress import progress_bar
 from dagreplay.traces.formats.agentic import SCHEMA_NAME, AgenticRow, EdgeRow, Header, HeaderSource
 from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import TraceLike, loaded_without_summary
-from graphcore.graph import Graph
+from graphcore.graph import Edge, Graph
 from graphcore.prefix_tree import FILE_SCOPE
 from graphcore.transforms import TraceOptions
 from graphcore.units import NS_PER_MS
@@ -45,7 +46,9 @@ def convert(
         )
     digest = hashlib.sha256()
     for play in graph.plays:
-        digest.update(_encode([play.id, [(r.id, r.input_length, r.output_length, r.edges) for r in play.requests]]))
+        digest.update(
+            _encode([play.id, [(r.id, r.input_length, r.output_length, _as_written(r.edges)) for r in play.requests]])
+        )
     source = HeaderSource("dagreplay", digest.hexdigest())
     header = Header(SCHEMA_NAME, 2, graph.prompts.block_tokens, "local", source)
     with (
@@ -58,6 +61,11 @@ def convert(
             stream.writelines(lines)
             show(done)
     return path
+
+
+def _as_written(edges: tuple[Edge, ...]) -> list[Edge]:
+    """The format cannot say that an edge was inferred, so the digest does not either."""
+    return [replace(edge, inferred=False) if edge.inferred else edge for edge in edges]
 
 
 def _play_lines(graph: Graph) -> Iterator[Iterator[bytes]]:

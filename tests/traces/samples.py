@@ -1,5 +1,6 @@
 """One small, clean file of each JSON format, as its lines."""
 
+import json
 from datetime import UTC, datetime, timedelta
 
 from tests.support.traces import DATA, FIXTURE, read_lines
@@ -119,7 +120,54 @@ def bailian_row(chat, parent, at_s, ids):
     return {"chat_id": chat, "parent_chat_id": parent, "timestamp": at_s, "type": "text", "turn": 1, **lengths}
 
 
+def span(name, start_s, end_s, parent=None, tokens=None, trace="t", **attributes):
+    """In the flat wrapper. An attribute's name has __ for each dot, and no gen_ai."""
+    usage = {"usage__input_tokens": tokens, "usage__output_tokens": 9} if tokens else {}
+    named = {f"gen_ai.{key.replace('__', '.')}": value for key, value in (usage | attributes).items()}
+    ids = {"trace_id": trace, "span_id": name, "parent_span_id": parent}
+    return {**ids, "name": "x", "start_time": stamp(start_s), "end_time": stamp(end_s), "attributes": named}
+
+
+def unix_us(text):
+    return round(datetime.fromisoformat(text).timestamp() * 1e6)
+
+
+def otlp_span(flat):
+    def typed(value):
+        return {"intValue": str(value)} if isinstance(value, int) else {"stringValue": value}
+
+    return {
+        "traceId": flat["trace_id"],
+        "spanId": flat["span_id"],
+        "parentSpanId": flat["parent_span_id"] or "",
+        "startTimeUnixNano": str(1000 * unix_us(flat["start_time"])),
+        "endTimeUnixNano": str(1000 * unix_us(flat["end_time"])),
+        "attributes": [{"key": key, "value": typed(value)} for key, value in flat["attributes"].items()],
+        "name": flat["name"],
+        "status": flat.get("status", {}),
+    }
+
+
+def otlp(*spans):
+    return {"resourceSpans": [{"scopeSpans": [{"spans": list(map(otlp_span, spans))}]}]}
+
+
+QUESTION = {"role": "user", "parts": [{"type": "text", "content": "secret question " * 20}]}
+LOOK_UP = {"role": "assistant", "parts": [{"type": "tool_call", "id": "call-1", "name": "f", "arguments": {"a": "b"}}]}
+FINDING = {"role": "tool", "parts": [{"type": "tool_call_response", "id": "call-1", "response": "secret result"}]}
+
 SAMPLES = {
+    "opentelemetry": [
+        otlp(
+            span("a", 0, 1, None, 100, input__messages=json.dumps([QUESTION]), output__messages=json.dumps([LOOK_UP])),
+            span("b", 3, 4, None, 130, input__messages=json.dumps([QUESTION, LOOK_UP, FINDING])),
+        ),
+        otlp(
+            span("agent", 1, 9, trace="u", operation__name="invoke_agent"),
+            span("c", 1, 2, "agent", 200, "u"),
+            span("d", 5, 6, "agent", 300, "u"),
+        ),
+    ],
     "claude code": [
         {"type": "file-history-snapshot", "messageId": "x", "snapshot": {}},
         *Transcript().prompt(0).reply(2, "a", 700, tool=("t", "Task")).result(9, agentId="c").reply(10, "b", 900),

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import dagreplay
-from tests.support.traces import MS, shared_blocks, write_lines
+from tests.support.traces import MS, write_lines
+from tests.traces.by_length import links, shared
 from tests.traces.samples import SAMPLES, Rollout, Transcript, stamp
 
 SESSION = "0a1b2c3d-1111-2222-3333-c0ffee123456"
@@ -21,20 +22,6 @@ def save(files):
 
 def load(files, **options):
     return dagreplay.load(save(files), **options)
-
-
-def links(trace):
-    """Each request by its prompt length, with (parent's prompt length, relation, delay in s) for each edge."""
-    length = {request.id: request.input_length for request in trace.graph.requests}
-    return {
-        r.input_length: sorted((length[e.parent], e.relation, e.delay_ns / MS / 1000) for e in r.edges)
-        for r in trace.graph.requests
-    }
-
-
-def shared(trace, *lengths):
-    ids = {request.input_length: request.id for request in trace.graph.requests}
-    return shared_blocks(trace, *(ids[length] for length in lengths)) * 64
 
 
 def test_a_reply_in_several_rows_is_one_call_from_its_last_input_to_its_last_row():

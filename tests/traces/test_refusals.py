@@ -72,7 +72,8 @@ BAD_FILES = {
     "no known trace format has the keys ['requests']": b'{"requests":[{"url":"/"}]}',
     "BurstGPT": b"Timestamp,Model,Request tokens,Response tokens\n5,ChatGPT,472,18\n",
     "dag_jsonl": b'{"session_id":"s","turns":[]}',
-    "OpenTelemetry": b'{"resourceSpans":[]}',
+    "no known trace format has the keys ['data']": b'{"data":[{"id":"model"}]}',
+    "OpenTelemetry export has 0 spans": b'{"resourceSpans":[]}',
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "--block-size": b'{"input_length":128,"output_length":1,"hash_ids":[1,2]}',
 }

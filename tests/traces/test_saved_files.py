@@ -6,7 +6,17 @@ import pytest
 
 import dagreplay
 from tests.support.processes import started
-from tests.support.traces import FIXTURE, edge, read_lines, records_of, row, shared_blocks, write_lines, write_trace
+from tests.support.traces import (
+    FIXTURE,
+    edge,
+    edges_of,
+    read_lines,
+    records_of,
+    row,
+    shared_blocks,
+    write_lines,
+    write_trace,
+)
 from tests.traces.samples import SAMPLES
 
 
@@ -53,7 +63,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(kind, form):
     assert as_v2("saved") == as_v2(write_lines("clean", SAMPLES[kind]))
 
 
-@pytest.mark.parametrize("kind", ["v2", "v1", "dynamo", "branch log", "tracelab", "bailian"])
+@pytest.mark.parametrize("kind", ["v2", "v1", "dynamo", "branch log", "tracelab", "bailian", "opentelemetry"])
 def test_rows_in_any_order_give_the_same_run(kind):
     for name, lines in (("clean", SAMPLES[kind]), ("reversed", SAMPLES[kind][::-1])):
         dagreplay.simulate(write_lines(f"{name}.jsonl", lines), name, server="fixed", lanes=1)
@@ -64,11 +74,11 @@ def test_rows_in_any_order_give_the_same_run(kind):
 def test_convert_reads_back_to_the_same_graph(kind):
     original = dagreplay.load(write_lines("clean", SAMPLES[kind]))
     converted = dagreplay.load(dagreplay.convert(original, "out.jsonl.gz"))
-    assert as_v2(converted) == as_v2(original)
+    assert (as_v2(converted), edges_of(converted)) == (as_v2(original), edges_of(original))
     for ours, theirs in zip(original.graph.requests, converted.graph.requests, strict=True):
-        assert (ours.id, ours.edges, ours.not_before_ns, ours.recorded_ns) == (
+        assert (ours.id, ours.reply_tokens, ours.not_before_ns, ours.recorded_ns) == (
             theirs.id,
-            theirs.edges,
+            theirs.reply_tokens,
             theirs.not_before_ns,
             theirs.recorded_ns,
         )

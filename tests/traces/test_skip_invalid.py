@@ -7,7 +7,7 @@ import pytest
 
 import dagreplay
 from tests.support.traces import edge, header, row, write_lines
-from tests.traces.samples import SAMPLES, bailian_row, call, dynamo_event, tracelab_round, weka_play
+from tests.traces.samples import SAMPLES, bailian_row, call, dynamo_event, otlp, span, tracelab_round, weka_play
 
 
 def mooncake(**fields):
@@ -36,6 +36,7 @@ CORPORA = {
         {key: [] if isinstance(value, list) else value for key, value in SAMPLES["applied compute"][0].items()}
         | {"num_turns": 0},
     ],
+    "opentelemetry": [otlp(span("a", 0, 1, tokens=9), span("b", 1, 2, tokens=-9), span("a", 0, 1, None, 9, "good"))],
     "tracelab": [tracelab_round(0, 9), tracelab_round(1, -9), tracelab_round(0, 9, session="good")],
     "bailian": [bailian_row(n, parent, at_s, [1]) for n, parent, at_s in ((0, -1, 0), (1, -1, 0), (2, 0, -5))],
 }

@@ -54,7 +54,7 @@ def graph_of_calls(
         recording.commits.append(_commit(call, recording))
     details = [commit.details for commit in recording.commits]
     if not frozen and (estimated := sum(not d.prompt_tokens or d.completion_tokens is None for d in details)):
-        reading.note(
+        reading.estimate(
             f"No usage was recorded for {counted(estimated, 'request')}, so lengths are estimated from the text."
         )
     return lower(files, recording, reading, frozen=frozen)
