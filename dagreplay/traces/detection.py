@@ -108,7 +108,7 @@ def detect(file: TraceFile) -> Format:
     for pattern, refusal in _REFUSED_HEADS.items():
         if re.match(pattern, head, re.DOTALL):
             raise _refused(file.name, *refusal)
-    documents = file.documents()
+    documents = file.documents(glance=True)
     line, text = next(documents, (0, ""))
     if not text:
         raise InputError(f"{file.name}: the file is empty. Check that it was written, and copied whole.")

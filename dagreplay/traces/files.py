@@ -19,7 +19,8 @@ MAX_DOCUMENT_CHARS = 512 * 2**20
 MAX_DECOMPRESSED_BYTES = 64 * 2**30
 MAX_GZIP_RATIO = 700
 _RATIO_APPLIES_FROM_BYTES = 16 * 2**20
-_BUFFER_BYTES = 2**16
+_BUFFER_BYTES = 2**18
+_GLANCE_BYTES = 2**12
 _LINES_PER_PROGRESS = 4096
 _GZIP_MAGIC = b"\x1f\x8b"
 _BETWEEN_DOCUMENTS = re.compile(r"[\s,]*")
@@ -72,10 +73,10 @@ class TraceFile:
     def _open(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         """The file as stored, and its content."""
         try:
-            with self.path.open("rb", buffering=_BUFFER_BYTES) as stored:
+            with self.path.open("rb") as stored:
                 zipped = stored.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
                 stored.seek(0)
-                yield stored, io.BufferedReader(_BoundedGzip(stored, self.name), _BUFFER_BYTES) if zipped else stored
+                yield stored, io.BufferedReader(_BoundedGzip(stored, self.name)) if zipped else stored
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise DamagedFileError(
                 f"{self.name}: the gzip data is cut off or damaged ({error}). Copy it again."
@@ -87,12 +88,15 @@ class TraceFile:
         with self._open() as (_, content):
             return content.read(size)
 
-    def documents(self) -> Iterator[Document]:
-        """One for each line of JSONL. Indented JSON, and an array of rows, are cut up likewise."""
+    def documents(self, *, glance: bool = False) -> Iterator[Document]:
+        """One for each line of JSONL. Indented JSON, and an array of rows, are cut up likewise.
+
+        `glance` reads little ahead, for a caller that wants only the first few.
+        """
         with self._open() as (stored, content):
             # Bad bytes pass here so that the decoder can refuse them with their line.
             text = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
-            text._CHUNK_SIZE = _BUFFER_BYTES  # type: ignore[attr-defined]
+            text._CHUNK_SIZE = _GLANCE_BYTES if glance else _BUFFER_BYTES  # type: ignore[attr-defined]
             number, first = 0, True
             while line := text.readline(MAX_DOCUMENT_CHARS):
                 number += 1

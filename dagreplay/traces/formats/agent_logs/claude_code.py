@@ -81,7 +81,7 @@ def _head(file: TraceFile, number: int, rows: LogRows[Row]) -> _Head:
     head, input_ns = _Head(number=number), 0
     is_first_link = True
     with suppress(RowError, DamagedFileError):
-        for _, row, _ in rows.of(file, lenient=True):
+        for _, row, _ in rows.of(file, glance=True):
             head.session_id = head.session_id or row.session_id or ""
             if row.uuid and is_first_link:
                 is_first_link, head.is_child = False, bool(row.is_sidechain)

@@ -47,7 +47,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
 def _identity(file: TraceFile, number: int, rows: LogRows[Row]) -> Identity:
     """Faults are left for the full reading to name."""
     with suppress(DamagedFileError):
-        for _, row, _ in rows.of(file, lenient=True):
+        for _, row, _ in rows.of(file, glance=True):
             return identify(row, f"file {number}")
     return Identity(f"file {number}")
 

@@ -29,10 +29,10 @@ class LogRows(Generic[_Row]):
         self.cut_short: set[TraceFile] = set()
         """The files whose last line was not whole."""
 
-    def of(self, file: TraceFile, *, lenient: bool = False) -> Iterator[tuple[int, _Row, str]]:
-        """Each row with its line and its text. `lenient` passes over bad rows, for a first look."""
+    def of(self, file: TraceFile, *, glance: bool = False) -> Iterator[tuple[int, _Row, str]]:
+        """Each row with its line and its text. A `glance` is at the first rows, and passes over bad ones."""
         decode_clean = self._decode_clean
-        documents = file.documents()
+        documents = file.documents(glance=glance)
         for line, text in documents:
             try:
                 row: _Row | None = decode_clean(text)
@@ -40,7 +40,7 @@ class LogRows(Generic[_Row]):
                 try:
                     row = self._mended(text)
                 except RowError as error:
-                    if lenient:
+                    if glance:
                         continue
                     if _is_json(text) or next(documents, None):
                         raise BadLogError(f"{file.place(line + error.lines_in)}: {error}") from None

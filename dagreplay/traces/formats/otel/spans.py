@@ -198,7 +198,8 @@ def _plain(value: Any) -> Any:
     """OTLP wraps each value in an object whose one key is its type."""
     if not isinstance(value, dict):
         return value
-    kind, inner = next(((kind, inner) for kind, inner in value.items() if inner is not None), ("", ""))
+    kind = next((kind for kind in value if value[kind] is not None), "")
+    inner: Any = value.get(kind)
     if kind.startswith("array"):
         return [_plain(item) for item in inner.get("values", ())]
     if kind.startswith("kvlist"):
