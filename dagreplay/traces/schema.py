@@ -172,6 +172,8 @@ def explain(error: Exception, text: str | Raw) -> RowError:
     lines_in = data.count(b"\n", 0, min(at, len(data.rstrip())))
     if _NOT_FINITE.search(data[max(0, at - 2) : at + 4]):
         return RowError("a number is NaN or infinite. Give a finite number.", lines_in)
+    if not data.lstrip().startswith(b"{"):
+        return RowError("this line is not a JSON object. Delete it.")
     if "truncated" in message or not data.rstrip().endswith((b"}", b"},")):
         return RowError("the JSON is cut off before its end. Restore the rest, or delete the line.", lines_in)
     nearby = data[max(0, at - 20) : at + 20].decode(errors="replace").strip()

@@ -121,6 +121,9 @@ def _read(paths: list[str], reading: Reading) -> Trace:
                 log.warning(str(note))
     # Run folders store the notes, and the paths of an agent's logs name its user and their projects.
     personal = any(source.path == PATH_NOT_KEPT for source in sources)
+    for note in reading.notes.values():
+        if personal and note.kind == "estimate" and note.detail:  # The summary will lack it.
+            log.warning(note.detail)
     kept = {note.text if personal else str(note): note.kind for note in reading.notes.values()}
     return Trace(
         graph,

@@ -200,6 +200,13 @@ def test_a_last_line_that_is_still_being_written_does_no_harm(kind, tail):
     assert links(dagreplay.load("logs")) == clean
 
 
+def test_a_last_line_that_is_whole_but_wrong_is_refused():
+    with Path(save({"log.jsonl": SAMPLES["codex"]}), "log.jsonl").open("a") as file:
+        file.write('{"type":"event_msg",}\n')
+    with pytest.raises(dagreplay.InputError, match=r"log\.jsonl:9: .*trailing comma"):
+        dagreplay.load("logs")
+
+
 def test_half_an_emoji_and_rows_of_unknown_kinds_do_no_harm():
     log = Transcript().prompt(0, "cut \ud83d").row("new-kind", 1, message=[1], data="x").reply(2, "a", 700)
     assert links(load({"s.jsonl": [{"type": "unheard-of"}, *log]})) == {700: []}
@@ -233,7 +240,8 @@ def test_no_text_path_or_user_name_reaches_any_output(cli):
     save(agents_home() | {"ottoline/projects/secret/bad.jsonl": Transcript("bad").row("assistant", 0).prompt(1)})
     for command in ("simulate --out out/run", "convert --out out/v2.jsonl", "sweep --vary lanes=1 --out out/sweep"):
         name, *flags = command.split()
-        assert cli(name, "logs/ottoline", "--skip-invalid", *flags).code == 0
+        result = cli(name, "logs/ottoline", "--skip-invalid", *flags)
+        assert (result.code, result.err.count("secret/bad.jsonl:1: ")) == (0, 1)
     written = b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file()).decode()
     assert "left out 1 invalid play" in written
     assert [word for word in ("ottoline", "secret", "logs/", SESSION) if word in written] == []

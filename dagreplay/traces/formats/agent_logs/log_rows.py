@@ -42,7 +42,7 @@ class LogRows(Generic[_Row]):
                 except RowError as error:
                     if glance:
                         continue
-                    if _is_json(text) or next(documents, None):
+                    if _is_whole(text) or next(documents, None):
                         raise BadLogError(f"{file.place(line + error.lines_in)}: {error}") from None
                     self.cut_short.add(file)
                     return
@@ -56,7 +56,9 @@ class LogRows(Generic[_Row]):
         return self._decode(text) if is_needed else None
 
 
-def _is_json(text: str) -> bool:
+def _is_whole(text: str) -> bool:
+    if text.endswith("}\n"):
+        return True
     try:
         given_fields(_SURROGATE_ESCAPE.sub(r"\\ufffd", text))
     except RowError:
