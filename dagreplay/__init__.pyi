@@ -2,6 +2,7 @@ from .analysis.comparison import Comparison as Comparison
 from .analysis.comparison import compare as compare
 from .analysis.explanation import Explanation as Explanation
 from .analysis.explanation import explain as explain
+from .analysis.recorded_calls import show as show
 from .calibration.fitting import calibrate as calibrate
 from .calibration.result import Calibration as Calibration
 from .capacity.sweep_result import Sweep as Sweep

@@ -14,6 +14,7 @@ from graphcore.errors import InputError, require_amount, require_amount_or_zero,
 from graphcore.graph import Graph, Play, Request, make_play
 from graphcore.idle import cap_idle
 from graphcore.limits import MAX_REQUESTS, MAX_TIME_NS, MAX_TOKENS
+from graphcore.narrowing import only
 from graphcore.prefix_tree import join_trees
 from graphcore.tree_builder import resample
 from graphcore.units import s_to_ns
@@ -27,6 +28,9 @@ Floors = Literal["all", "roots"]
 class TraceOptions:
     """Changes to a trace. They apply in this order."""
 
+    only: str | None = declared(
+        "Keep one play; or one request and all that depend on it; or one session and those that it spawned."
+    )
     plays: int | None = declared("Keep the first N plays.", check=require_count)
     token_scale: float | None = declared(
         "Scale prompt and output lengths, keeping the shape of prefix sharing.", check=require_amount
@@ -56,6 +60,7 @@ def combined(steps: Sequence[TraceOptions]) -> TraceOptions:
         return merge(given) if given else None
 
     return TraceOptions(
+        only=merged("only", lambda names: names[-1]),
         **{name: merged(name, min) for name in ("plays", "max_context", "max_idle_s")},
         **{name: merged(name, math.prod) for name in ("token_scale", "time_scale", "repeat")},
         floors="roots" if any(step.floors == "roots" for step in steps) else "all",
@@ -65,6 +70,8 @@ def combined(steps: Sequence[TraceOptions]) -> TraceOptions:
 def apply_options(graph: Graph, options: TraceOptions) -> tuple[Graph, list[str]]:
     """The changed graph, and what the user should be told about it."""
     notes: list[str] = []
+    if options.only is not None:
+        graph = only(graph, options.only)
     if options.plays is not None:
         graph = _first_plays(graph, options.plays)
     if options.token_scale not in (None, 1):

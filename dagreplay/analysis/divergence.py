@@ -10,6 +10,7 @@ from dagreplay.support.display import Table
 from graphcore.errors import InputError
 from graphcore.tree_builder import common_length
 from graphcore.wording import counted
+from live.outputs import with_canonical_arguments
 
 _CHARS_BEFORE, _CHARS_AFTER = 60, 180
 _ROWS_SHOWN = 40
@@ -58,6 +59,7 @@ class Divergence:
         for play, branch, expected, output in (
             firsts.select("play_id", "request_id", "expected", "output").head(_DIVERGENCES_SHOWN).rows()
         ):
+            expected, output = with_canonical_arguments(expected), with_canonical_arguments(output)
             at = common_length(expected, output)
             title = f"First divergence in play {play}: {branch}, at character {at + 1:,}"
             tables.append(Table(title=title, header=self.sides, rows=[(_around(expected, at), _around(output, at))]))
@@ -91,6 +93,11 @@ def require_same_inputs(changed: list[str]) -> None:
         )
 
 
+def _canonical(column: str) -> pl.Expr:
+    """Servers space, escape and order a tool call's JSON in their own ways."""
+    return pl.col(column).map_elements(with_canonical_arguments, pl.String)
+
+
 def _judge(run: Run, outputs: pl.DataFrame, sides: tuple[str, str], unexpected: str) -> Divergence:
     frozen = run.records.filter(pl.col("parent_truncated").is_not_null()).sort(
         "start_perf_ns", nulls_last=True, maintain_order=True
@@ -100,7 +107,7 @@ def _judge(run: Run, outputs: pl.DataFrame, sides: tuple[str, str], unexpected: 
         .then(pl.format("no reply ({})", "status"))
         .when(pl.col("expected").is_null())
         .then(pl.lit(unexpected))
-        .when(pl.col("expected") == pl.col("output"))
+        .when(_canonical("expected") == _canonical("output"))
         .then(pl.lit("same"))
         .otherwise(pl.lit("different"))
     )

@@ -14,13 +14,14 @@ _COMMANDS = {
     "Replay": {
         "demo": ("replay", "Simulate an example, run it live on a built-in server, and compare the two."),
         "simulate": ("replay", "Replay traces on a simulated server."),
-        "run": ("endpoints", "Replay traces against OpenAI-compatible endpoints."),
+        "run": ("endpoints", "Replay traces against OpenAI- or Anthropic-compatible endpoints."),
         "presets": ("replay", "List the ready-made simulated servers."),
     },
     "Traces": {
         "inspect": ("traces", "Validate traces or agent logs, and show their shape and cache reuse."),
         "convert": ("traces", "Write traces as agentic Mooncake v2, without any recorded text."),
         "record": ("servers", "Record an agent's calls to a journal, as a pass-through proxy."),
+        "show": ("recordings", "Print a recording's tree of sessions, or one call's input and reply."),
     },
     "Results": {
         "verify": ("results", "Recompute a run's deadlines and drain from its records."),
@@ -32,7 +33,7 @@ _COMMANDS = {
     "Planning": {
         "sweep": ("planning", "Simulate a grid of scenarios, or search for the capacity."),
         "calibrate": ("planning", "Fit a server file's step times to a run."),
-        "serve": ("servers", "Serve a simulated server over HTTP, in real time."),
+        "serve": ("servers", "Serve a simulated server in real time, or play a journal back."),
     },
 }
 

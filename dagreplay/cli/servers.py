@@ -9,13 +9,14 @@ from cyclopts import Parameter
 import dagreplay
 from dagreplay.cli.flags import with_flags
 from dagreplay.server_files.loading import ServerOptions
+from dagreplay.serving.playback import PlaybackOptions
 
 BindAddress = Annotated[str, Parameter(help="The address to bind.")]
 Port = Annotated[int, Parameter(help="0 picks a free one. The URL is the first line of standard output.")]
 _announce = partial(print, flush=True)
 
 
-@with_flags({ServerOptions: "Server"})
+@with_flags({ServerOptions: "Server", PlaybackOptions: "Playback"})
 def serve(*, host: BindAddress = "127.0.0.1", port: Port = 8000, **options: Any) -> None:
     dagreplay.serve(host=host, port=port, **options).wait(_announce)
 

@@ -52,7 +52,7 @@ def run(
     shaping: TraceOptions,
     read_options: ReadOptions,
 ) -> Run:
-    """Replay a trace against OpenAI-compatible endpoints, and write the run to `out`.
+    """Replay a trace against OpenAI- or Anthropic-compatible endpoints, and write the run to `out`.
 
     It blocks until the run is over, in a notebook too. Failed requests raise nothing: see the result's `exit_code`.
     """

@@ -1,4 +1,4 @@
-"""Writes the proxy's calls to the journal. All of it runs on one thread, in order."""
+"""Writes the proxy's calls to the journal. Its methods are called one at a time, in order."""
 
 import attrs
 from msgspec.structs import replace

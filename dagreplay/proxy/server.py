@@ -4,10 +4,11 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any, TypeVar
 
 import aiohttp
 from aiohttp import web
@@ -34,23 +35,22 @@ from live.sockets import chosen_socket
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect", "host"}
 _HOP_HEADERS |= {"proxy-authorization", "proxy-connection"}
 _STANDBY_S = 120
+_Result = TypeVar("_Result")
 
 
 class RecordingProxy(Service):
     """A running proxy at `url`. Its `counts` are complete once it is closed."""
 
     def __init__(self, upstream: Address, store: Store, host: str, port: int, *, insecure: bool) -> None:
-        tally = Tally()
-        self.counts: RecordingCounts = tally.counts
-        super().__init__(lambda: _Proxy(upstream, store, tally, insecure).app(), host, port, auto_decompress=False)
-        self._sum_up: Callable[[], None] | None = partial(tally.sum_up, str(store.path))
+        self._tally, self._journal = Tally(), store.path
+        self.counts: RecordingCounts = self._tally.counts
+        super().__init__(
+            lambda: _Proxy(upstream, store, self._tally, insecure).app(), host, port, auto_decompress=False
+        )
         log.info(f"Recording calls to {upstream} in {store.path}.")
 
-    def close(self) -> None:
-        super().close()
-        if sum_up := self._sum_up:
-            self._sum_up = None
-            sum_up()
+    def summarise(self) -> None:
+        self._tally.sum_up(str(self._journal))
 
 
 def record(
@@ -68,6 +68,8 @@ class _Proxy:
         self._upstream, self._store, self._tally, self._insecure = upstream, store, tally, insecure
         self._recorder = Recorder(store, tally)
         self._writer = ThreadPoolExecutor(1, "dagreplay-journal")  # A slow disk must not hold up other streams.
+        self._last_write: Future[Any] = self._writer.submit(int)
+        self._open_requests = 0
         self._branches = map(f"{secrets.token_hex(3)}-{{}}".format, count())
         self._unix_offset_ns = time.time_ns() - time.perf_counter_ns()
 
@@ -92,6 +94,13 @@ class _Proxy:
         self._store.close()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        self._open_requests += 1
+        try:
+            return await self._route(request)
+        finally:
+            self._open_requests -= 1
+
+    async def _route(self, request: web.Request) -> web.StreamResponse:
         if request.headers.get("upgrade", "").lower() == "websocket":
             self._tally.refused_websocket(request.path)
             # Only this status makes Codex fall back to HTTP at once.
@@ -103,32 +112,45 @@ class _Proxy:
         return await self._forward(request, request.content if request.body_exists else None, None)
 
     async def _record(self, request: web.Request, protocol: WireProtocol) -> web.StreamResponse:
-        body, recorder = await request.read(), self._recorder
-        commit = partial(recorder.commit, next(self._branches), protocol, body, request.headers, self._now_ns())
-        committing = self._writer.submit(commit)
-        observation = Observation(protocol, self._now_ns)
+        body, observation = await request.read(), Observation(protocol, self._now_ns)
         try:
-            call = await asyncio.shield(asyncio.wrap_future(committing))
+            call = await self._commit(request, protocol, body, observation)
         except (SnapshotError, DecompressionError) as error:
             self._tally.passed(request.path, f"its body {error}")
             return await self._forward(request, body, None)
         except RunError as error:
             log.warning(str(error))
             return error_response(500, f"dagreplay record did not forward this call. {error}")
-        except asyncio.CancelledError:  # The client has left, but the commit goes ahead and needs its outcome.
-            self._writer.submit(lambda: self._conclude(committing.result(), observation, request))
-            raise
         # Before the client sees the reply's end, since its next call may name the reply by its id.
         observation.on_finish = partial(self._remember, call, observation, request)
         try:
             return await self._forward(request, body, observation)
         finally:
             observation.close()
-            self._writer.submit(self._conclude, call, observation, request)
+            self._write(partial(self._conclude, call, observation, request))
+
+    async def _commit(
+        self, request: web.Request, protocol: WireProtocol, body: bytes, observation: Observation
+    ) -> OpenCall:
+        commit = partial(self._recorder.commit, next(self._branches), protocol, body, request.headers, self._now_ns())
+        if (
+            self._open_requests == 1 and self._last_write.done()
+        ):  # With no stream to hold up, spare two thread switches.
+            return commit()
+        committing = self._write(commit)
+        try:
+            return await asyncio.shield(asyncio.wrap_future(committing))
+        except asyncio.CancelledError:  # The client has left, but the commit goes ahead and needs its outcome.
+            self._write(lambda: self._conclude(committing.result(), observation, request))
+            raise
+
+    def _write(self, work: Callable[[], _Result]) -> Future[_Result]:
+        self._last_write = writing = self._writer.submit(work)
+        return writing
 
     def _remember(self, call: OpenCall, observation: Observation, request: web.Request) -> None:
         if state := observation.reply.server_state():
-            self._writer.submit(self._recorder.remember, call, state, self._secrets(request))
+            self._write(partial(self._recorder.remember, call, state, self._secrets(request)))
 
     def _conclude(self, call: OpenCall, observation: Observation, request: web.Request) -> None:
         self._recorder.conclude(call, *observation.outcome(call.details), self._secrets(request))

@@ -2,37 +2,47 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import attrs
 import msgspec
 from aiohttp import web
+from msgspec import Struct
 
 from dagreplay.support.service import MAX_BODY_BYTES
 from live.protocols import PROTOCOLS
 from live.protocols.base import WireProtocol
+
+_Body = TypeVar("_Body")
 
 
 class BadRequestError(Exception):
     """The client gets a 400 with this message, which SDKs show and do not retry."""
 
 
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Delivery(Struct):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
 @attrs.frozen
 class Asked:
     protocol: WireProtocol
-    body: dict[str, Any]
+    data: bytes
+    model: str | None
+    streams: bool
+    wants_usage: bool
 
-    @property
-    def model(self) -> str | None:
-        return model if isinstance(model := self.body.get("model"), str) else None
-
-    @property
-    def streams(self) -> bool:
-        return bool(self.body.get("stream"))
-
-    @property
-    def wants_usage(self) -> bool:
-        return isinstance(options := self.body.get("stream_options"), dict) and bool(options.get("include_usage"))
+    @classmethod
+    def of(cls, protocol: WireProtocol, data: bytes) -> "Asked":
+        read = decoded_body(data, _Delivery)
+        wants_usage = bool(read.stream_options and read.stream_options.include_usage)
+        return cls(protocol, data, read.model, bool(read.stream), wants_usage)
 
 
 Answer = Callable[[web.Request, Asked], Awaitable[web.StreamResponse]]
@@ -46,7 +56,7 @@ def api_app(answer: Answer, context_tokens_by_model: Mapping[str, int | None]) -
 
     async def handle(protocol: WireProtocol, request: web.Request) -> web.StreamResponse:
         try:
-            return await answer(request, Asked(protocol, read_body(await request.read())))
+            return await answer(request, Asked.of(protocol, await request.read()))
         except BadRequestError as error:
             return json_response(protocol.error_body(400, str(error)), 400)
 
@@ -59,9 +69,9 @@ def api_app(answer: Answer, context_tokens_by_model: Mapping[str, int | None]) -
     return app
 
 
-def read_body(data: bytes) -> dict[str, Any]:
+def decoded_body(data: bytes, kind: type[_Body]) -> _Body:
     try:
-        return msgspec.json.decode(data, type=dict[str, Any])
+        return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadRequestError(f"Bad request body: {error}") from None
 

@@ -11,11 +11,14 @@ from aiohttp import web
 from msgspec import Meta
 
 from dagreplay.server_files.loading import ServerLike, Settings, load_scenario
-from dagreplay.serving.api import Asked, BadRequestError, api_app, json_response, read_body
+from dagreplay.serving.api import Asked, BadRequestError, api_app, decoded_body, json_response
 from dagreplay.serving.paced_model import Generation, PacedModel
+from dagreplay.serving.playback import Playback, PlaybackOptions
+from dagreplay.support.keywords import with_keywords
 from dagreplay.support.service import Service
 from graphcore.errors import InputError
 from graphcore.limits import MAX_TOKENS
+from graphcore.wording import option
 from live.headers import REQUEST_ID, SESSION
 from live.protocols import PROTOCOLS
 from live.protocols.base import ReplyWriter, WireProtocol
@@ -31,10 +34,27 @@ _TOKENS_PER_WRITE = 1024
 _Limit = Annotated[int, Meta(ge=1, le=MAX_TOKENS)] | None
 
 
+@with_keywords
 def serve(
-    server: ServerLike = None, *, settings: Settings | None = None, host: str = "127.0.0.1", port: int = 0
+    server: ServerLike = None,
+    *,
+    settings: Settings | None = None,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    playback: PlaybackOptions,
 ) -> Service:
-    """Start a simulated server, as `simulate` takes it, behind OpenAI's and Anthropic's APIs at the result's `url`."""
+    """Start a simulated server, as `simulate` takes it, behind OpenAI's and Anthropic's APIs at the result's `url`.
+
+    With `journal`, it plays that recording back instead.
+    """
+    if playback.journal is not None:
+        if server is not None or settings:
+            raise InputError(
+                f"{option('journal')} plays a recording back, so no server is simulated. Drop one of them."
+            )
+        return Playback(playback.journal, playback.pace, host, port)
+    if playback.pace != "instant":
+        raise InputError(f"{option('pace')} applies to playback. Add {option('journal')}.")
     scenario = load_scenario(server, settings)
     if isinstance(scenario.config, Recorded):
         raise InputError("The recorded model takes its times from a trace, and serve has none. Use another model.")
@@ -52,7 +72,7 @@ class _Endpoint:
         return app
 
     async def _complete(self, request: web.Request, asked: Asked) -> web.StreamResponse:
-        protocol, body = asked.protocol, asked.body
+        protocol, body = asked.protocol, decoded_body(asked.data, dict[str, Any])
         if body.get("previous_response_id") or body.get("conversation"):
             raise BadRequestError("A simulated server keeps no conversations. Send the whole input with each request.")
         prompt, output = _prompt_tokens(protocol, body), _output_tokens(protocol, body)
@@ -97,7 +117,8 @@ def _output_tokens(protocol: WireProtocol, body: dict[str, Any]) -> int:
 
 async def _count_tokens(protocol: WireProtocol, request: web.Request) -> web.Response:
     try:
-        return json_response({"input_tokens": len(_prompt_tokens(protocol, read_body(await request.read())))})
+        body = decoded_body(await request.read(), dict[str, Any])
+        return json_response({"input_tokens": len(_prompt_tokens(protocol, body))})
     except BadRequestError as error:
         return json_response(protocol.error_body(400, str(error)), 400)
 

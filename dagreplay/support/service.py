@@ -71,6 +71,10 @@ class Service:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()
+            self.summarise()
+
+    def summarise(self) -> None:
+        """Called once, when the server has stopped."""
 
     def __enter__(self) -> Self:
         return self

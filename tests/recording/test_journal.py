@@ -1,9 +1,11 @@
 import json
 import multiprocessing
+import shutil
 import sqlite3
 import stat
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -13,7 +15,7 @@ import pytest
 import dagreplay
 from dagreplay import Dependency, Journal
 from tests.support.processes import linux_only, wait_until
-from tests.support.traces import MS, edges_of
+from tests.support.traces import DATA, MS, edges_of, write_lines
 
 
 def chat(*texts, **fields):
@@ -68,6 +70,7 @@ def test_times_and_dependencies_become_edges():
         ("two", chat(), "is empty"),
         ("two", chat(object()), "not JSON"),
         ("", chat("b"), "non-empty"),
+        ("two", {"input": "b"}, "its endpoint is not given"),
     ],
 )
 def test_a_bad_commit_is_refused_and_leaves_the_journal_as_it_was(branch, inputs, cause):
@@ -130,6 +133,65 @@ def test_another_version_or_another_database_is_left_alone(statement, cause):
     for use in (Journal, dagreplay.load):
         with pytest.raises(dagreplay.InputError, match=cause):
             use("j.db")
+
+
+def test_a_format_1_journal_is_unchanged_by_reading_and_migrated_by_writing():
+    shutil.copy(original := next((DATA / "format-1").glob("*.db")), "j.db")
+    before = dagreplay.load("j.db").graph.recorded
+    assert [call.id for call in dagreplay.show("j.db").calls] == list(before)
+    assert Path("j.db").read_bytes() == original.read_bytes()
+    with Journal("j.db") as journal:
+        journal.commit("new", "other", None, {"input": "hi"}, endpoint="responses")
+        journal.commit("copy", "third", None, json.loads(before["second"].body()))
+    after = dagreplay.load("j.db").graph.recorded
+    assert {name: (after[name].body(), after[name].digest) for name in before} == {
+        name: (call.body(), call.digest) for name, call in before.items()
+    }
+    assert (after["new"].body(), after["copy"].digest) == (b'{"input":"hi"}', before["second"].digest)
+
+
+def test_no_checkpoint_runs_beside_another_writer():
+    """That race is what loses commits on SQLite before 3.51.3."""
+
+    def is_in_the_file_itself():
+        search = (
+            "import sys; sys.exit(b'needle' not in open('j.db', 'rb').read())"  # Our own open would drop the locks.
+        )
+        return not subprocess.run([sys.executable, "-S", "-c", search], check=False).returncode
+
+    with Journal("j.db") as journal, closing(sqlite3.connect("j.db", isolation_level=None)) as other:
+        journal.commit("one", "agent", None, chat("needle" * 10**6))  # More than SQLite would checkpoint by itself.
+        other.execute("BEGIN IMMEDIATE")
+        time.sleep(1.3)
+        assert not is_in_the_file_itself()
+        other.execute("ROLLBACK")
+        wait_until(is_in_the_file_itself)
+
+
+@pytest.mark.parametrize("source", ["journal", "branch log"])
+def test_a_declared_turn_that_repeats_the_reply_says_how_much_of_it(source):
+    first, reply = chat("Plan the review."), {"role": "assistant", "content": "word " * 40}
+    inputs = {
+        "one": first,
+        "two": {**first, "messages": [*first["messages"], reply]},
+        "three": chat("Other.", "x" * 900),
+    }
+    if source == "journal":
+        with Journal(path := "j.db") as journal:
+            for name, body in inputs.items():
+                journal.commit(name, "agent", None, body, output=reply["content"])
+    else:
+        common = {"event": "commit", "agent_id": "agent", "commit_logical_time": 0, "output": reply["content"]}
+        rows = [{**common, "branch_id": name, "frozen_input_snapshot": body} for name, body in inputs.items()]
+        path = write_lines("log.jsonl", rows)
+    for trace in (path, dagreplay.convert(path, "shape.jsonl")):
+        assert [request.reply_tokens for request in dagreplay.load(trace).graph.requests] == [0, 50, 0]
+
+
+def test_a_limit_far_above_any_reply_is_not_taken_for_its_length():
+    with Journal("j.db") as journal:
+        journal.commit("one", "agent", None, chat("a", max_tokens=128_000))
+    assert dagreplay.load("j.db").graph.requests[0].output_length == 1024
 
 
 def commit_many(journal, agent):

@@ -2,7 +2,6 @@ import asyncio
 import http.client
 import json
 import threading
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ from aiohttp import web
 
 import dagreplay
 from benchmarks.servers import announcing_server, free_port
+from tests.recording.wire import connect, send
 from tests.support.processes import COMMAND, wait_until
 from tests.support.scripted import scripted, stream_bytes, streamed
 from tests.support.traces import FIXTURE, edges_of
@@ -19,17 +19,6 @@ def chat(*texts, **fields):
     return json.dumps(
         {"model": "m", "messages": [{"role": "user", "content": text} for text in texts], **fields}
     ).encode()
-
-
-def connect(url):
-    return closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60))
-
-
-def send(url, body, headers=None, path="/v1/chat/completions", method="POST"):
-    with connect(url) as connection:
-        connection.request(method, path, body, headers or {})
-        response = connection.getresponse()
-        return response.status, response.read()
 
 
 async def hello(call):

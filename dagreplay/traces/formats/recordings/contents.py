@@ -105,7 +105,7 @@ def _read(protocol: WireProtocol, field: str, piece: bytes) -> Item:
         return Item("prompt", piece.decode(errors="replace"))
     try:
         return Item("system", text_of(_decode(piece))) if field else protocol.item(_decode(piece))
-    except (ValueError, RecursionError):  # Such as half of an emoji, which clients do send.
+    except (ValueError, RecursionError):  # Such as text that is not UTF-8.
         return Item("system" if field else "user", piece.decode(errors="replace"))
 
 

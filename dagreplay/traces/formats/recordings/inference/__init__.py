@@ -39,6 +39,8 @@ def linked_calls(commits: Sequence[Commit], contents: Contents, note: Callable[[
         sessions = link_sessions(members)
         add_joins(members, sessions, replies)
         orphans += [turns[0].session for turns in sessions.values() if turns[0].is_orphan]
+    for call in calls:  # The garbage collector does not see calls, so their cycles would never be freed.
+        call.heir = call.last = None
     if orphans:
         note(
             f"The parent of {counted(len(orphans), 'session')} is absent or starts later, first {orphans[0]!r}. "

@@ -42,12 +42,14 @@ class _Finder:
         self._replies: dict[Call, str] = {}
         self._last_items = Siblings()
         self._continued: set[Call] = set()
+        self._followed_by: set[tuple[Call, Node]] = set()
         self._labels: set[str | None] = set()
 
     def add(self, call: Call) -> None:
         self._find(call)
         if call.source:
             self._continued.add(call.source)
+            self._followed_by.add((call.source, call.dialogue))
         self._labels.add(call.label)
         dialogue, ids = call.dialogue, call.commit.details.tool_call_ids
         if dialogue.parent is None:
@@ -142,13 +144,15 @@ class _Finder:
         return own if own or (call.label and call.label in self._labels) else recent
 
     def _likeliest(self, call: Call, alike: list[Call]) -> Call:
-        """Two users with one prompt and one reply each get a continuation of their own."""
+        """Two users with one prompt and one reply each get a continuation of their own, in the order they came."""
         if len(alike) == 1:
             return alike[0]
         ended = [earlier for earlier in alike if earlier.end_ns <= call.start_ns] or alike
         since_ns = ended[-1].start_ns - _TWINS_WITHIN_NS
-        free = [earlier for earlier in ended if earlier not in self._continued and earlier.end_ns >= since_ns]
-        return (free or ended)[-1]
+        recent = [earlier for earlier in ended if earlier.end_ns >= since_ns]
+        untaken = [earlier for earlier in recent if (earlier, call.dialogue) not in self._followed_by]
+        free = [earlier for earlier in untaken if earlier not in self._continued] or untaken
+        return free[0] if free and self._reply(free[0]) == self._reply(free[-1]) != "" else (free or ended)[-1]
 
     def _link(self, call: Call, source: Call, *, repeats_reply: bool) -> None:
         call.source, call.repeats_reply = source, repeats_reply

@@ -2,16 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
 from operator import attrgetter
 
 from dagreplay.traces.formats.recordings.inference.calls import AT_ONCE_NS, START, TRAILING_NS, Call
-from dagreplay.traces.formats.recordings.inference.quotes import LEAST_CHARS, LONG_CHARS, NewText, Quote, Replies
+from dagreplay.traces.formats.recordings.inference.quotes import LEAST_CHARS, LONG_CHARS, Quote, Replies
 from dagreplay.traces.formats.recordings.inference.sessions import Sessions
 from graphcore.units import NS_PER_S
 
 _TURNS_SEARCHED = 4
-_TEXTS_KEPT = 64
 _STRANGER_WITHIN_NS = 600 * NS_PER_S
 _WAIT_TO_GAP_RATIO = 10
 _NUMBER = attrgetter("number")
@@ -39,10 +37,9 @@ class _Joiner:
     def __init__(self, calls: Sequence[Call], sessions: Sessions, replies: Replies) -> None:
         self._sessions, self._replies = sessions, replies
         self._quoting_sessions = {call.session for call in calls if call.repeats_reply}
-        self._taken: dict[tuple[str, str], int] = {}
-        """For a session and another, the number of the other's latest call that it has waited for."""
-        self._taken_by: dict[tuple[str, str], int] = {}
-        self._text_of = lru_cache(_TEXTS_KEPT)(lambda call: NewText(call.new_items))
+        self._first_taker: dict[tuple[str, Call], Call] = {}
+        """For a session and a call of another, the turn that waits for that call."""
+        self._last_join: dict[tuple[str, str], tuple[Call, Call]] = {}
         self._family: dict[str, str] = {}
         for first in sorted((turns[0] for turns in sessions.values()), key=_NUMBER):
             spawner = first.spawner
@@ -55,8 +52,14 @@ class _Joiner:
             return
         if spawner and spawner.session == earlier.session and spawner.number >= earlier.number:
             return
-        if self._taken.get(pair, -1) < earlier.number or self._taken_by[pair] > call.number:
-            self._taken[pair], self._taken_by[pair] = earlier.number, call.number
+        taker, (last_taker, last_taken) = (
+            self._first_taker.get((call.session, earlier)),
+            self._last_join.get(pair, (None, None)),
+        )
+        if taker and taker.number <= call.number:
+            return
+        if not (last_taker and last_taken and last_taker.number <= call.number and last_taken.number >= earlier.number):
+            self._first_taker[call.session, earlier], self._last_join[pair] = call, (call, earlier)
             call.follow(earlier, "join")
 
     def join_what_opened_it(self, call: Call) -> None:
@@ -71,7 +74,7 @@ class _Joiner:
         next_turn = bisect_right(parent, spawner.number, key=_NUMBER)
         answers = [call for call in child if not call.tool_calls or call is child[-1]]
         was_quoted = False
-        for answer in answers:
+        for answer in reversed(answers):
             at = max(next_turn, bisect_left(parent, answer.end_ns - TRAILING_NS, key=START))
             turns = [turn for turn in parent[at : at + _TURNS_SEARCHED] if turn.could_use(answer)]
             if turn := next((turn for turn in turns if self._quotes_answer(turn, answer, first)), None):
@@ -93,7 +96,7 @@ class _Joiner:
                 self.join(parent[at], child[-1])
 
     def _quotes_answer(self, turn: Call, answer: Call, first: Call) -> bool:
-        text = self._text_of(turn)
+        text = self._replies.new_text(turn)
         for passage in self._replies.answer_of(answer):
             if (quote := text.quote_of(passage)) and (quote.share >= 0.5 or quote.chars >= LONG_CHARS):
                 runs_beside = first.is_side_call or (first.label not in (None, first.session) and not first.origin)
@@ -102,7 +105,7 @@ class _Joiner:
         return False
 
     def join_quotes(self, call: Call) -> None:
-        text = self._text_of(call)
+        text = self._replies.new_text(call)
         for passage in self._replies.candidates(text.phrases, call):
             earlier = passage.call
             if earlier.session == call.session or not call.could_use(earlier):

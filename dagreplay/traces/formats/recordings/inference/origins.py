@@ -18,12 +18,14 @@ from graphcore.units import NS_PER_S
 from live.protocols.items import Item
 
 _RECENT_CALLS = 4
+_PASSAGES_TRIED = 64
 _TURNS_SEARCHED = 8
 _LEAST_PIECE_CHARS = 20
 # The less that is quoted, the sooner it has to be.
 _PIECE_WITHIN_NS = 5 * NS_PER_S
 _SHORT_REPLY_WITHIN_NS = 30 * NS_PER_S
 _LONG_REPLY_WITHIN_NS = 3600 * NS_PER_S
+_TWINS_WITHIN_NS = NS_PER_S
 _END = attrgetter("end_ns")
 
 
@@ -58,13 +60,15 @@ class _Finder:
         recent = self._recent(call)
         candidates = dict.fromkeys(self._replies.candidates(text.phrases, call))
         # A short task may stand in the middle of a sentence, where the index cannot see it.
-        candidates |= dict.fromkeys(passage for earlier in recent for passage in self._replies.of(earlier))
+        candidates |= dict.fromkeys(
+            passage for earlier in recent for passage in self._replies.of(earlier)[:_PASSAGES_TRIED]
+        )
         quotes = [quote for passage in candidates if (quote := text.quote_of(passage)) and self._counts(quote, call)]
         quotes = self._distinct(quotes, call) if quotes else []
         named = [earlier for earlier in self._replies.calls_named_in(text) if call.could_use(earlier)]
         quoted = list(dict.fromkeys([*(quote.call for quote in quotes), *named]))
         if not quoted:
-            call.origin = next((earlier for earlier in recent if self._hands_over(earlier, call)), None)
+            call.origin = next((earlier for earlier in reversed(recent) if self._hands_over(earlier, call)), None)
             call.origin_kind = "text" if call.origin else None
             return
         origin = max(quoted, key=_END)
@@ -146,8 +150,8 @@ class _Finder:
         """Whether the child's last reply comes back to the conversation that asked."""
         last = child.last or child
         for turn in _heirs(asker):
-            if turn.could_use(last):
-                text = NewText(turn.new_items)
+            if turn.source and turn.could_use(last):
+                text = self._replies.new_text(turn)
                 if any((q := text.quote_of(p)) and q.share >= 0.5 for p in self._replies.answer_of(last)):
                     return True
         return False
@@ -158,16 +162,11 @@ class _Finder:
         def likelihood(quote: Quote) -> tuple[object, ...]:
             earlier = quote.call
             is_answered = quote.passage.is_argument and len(quotes) > 1 and self._is_answered(earlier, call)
-            is_free, has_ended = quote.passage not in self._used, earlier.end_ns <= call.start_ns
-            return (
-                quote.share == 1,
-                quote.chars,
-                earlier.label == call.label,
-                is_answered,
-                is_free,
-                has_ended,
-                earlier.end_ns,
-            )
+            gap_ns = call.start_ns - earlier.end_ns
+            # Users who are alike in every way get their children in the order in which they asked for them.
+            is_free, is_near = quote.passage not in self._used, 0 <= gap_ns <= _TWINS_WITHIN_NS
+            timing = gap_ns >= 0, is_near, gap_ns if is_near and is_free else -gap_ns
+            return quote.share == 1, quote.chars, earlier.label == call.label, is_answered, is_free, timing
 
         kept: list[Quote] = []
         explained: dict[bytes, Call] = {}

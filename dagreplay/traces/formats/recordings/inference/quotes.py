@@ -6,7 +6,7 @@ wrapper or a cut. An index of phrases suggests candidates, and each is then chec
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice, repeat
 from operator import attrgetter
@@ -22,11 +22,12 @@ LEAST_CHARS = 12
 """A shorter phrase turns up anywhere by chance."""
 LONG_CHARS = 64
 """This much is no coincidence, even between strangers."""
-_MOST_PHRASES = 64
+_MOST_PHRASES_SEARCHED = 64
 _KEYS_OF_A_TOOL_CALL = 3
 _OWNERS_TRIED = 24
 _MOST_CANDIDATES_FOR_COMMON_PHRASES = 96
 _OWN_ITEMS_SEARCHED = 256
+_TEXTS_KEPT = 256
 _BREAKS = b".,;:!?\"'`()[]{}<>*#|=\r\t"
 _FLATTEN = bytes.maketrans(_BREAKS + bytes(range(65, 91)), b"\n" * len(_BREAKS) + bytes(range(97, 123)))
 _WIDE_BREAKS = re.compile("[\u2018\u2019\u201c\u201d\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f]")
@@ -57,11 +58,12 @@ class Passage(Struct, eq=False, gc=False):
     call: Call
     flat: bytes
     is_argument: bool
+    many_phrases: frozenset[bytes] | None = None
+    """Kept for a long passage, which many calls may each quote a line of."""
 
-    def phrases(self) -> list[bytes]:
-        """The long ones. A long reply is judged by its beginning and its end."""
-        found = [phrase for phrase in _phrases(self.flat) if len(phrase) >= LEAST_CHARS]
-        return found if len(found) <= _MOST_PHRASES else found[: _MOST_PHRASES // 2] + found[-_MOST_PHRASES // 2 :]
+    def phrases(self) -> Collection[bytes]:
+        """Those that are long enough to tell."""
+        return self.many_phrases or [phrase for phrase in _phrases(self.flat) if len(phrase) >= LEAST_CHARS]
 
 
 class Quote(Struct, gc=False):
@@ -95,13 +97,13 @@ class NewText:
         whole, flat, known = passage.flat, self.flat, self.phrases
         if whole in known or (len(whole) >= LEAST_CHARS and whole in flat):
             return Quote(passage, [whole], 1)
-        phrases = passage.phrases() if len(whole) > LEAST_CHARS else []
-        parts = [phrase for phrase in phrases if phrase in known or phrase in flat]
-        if not parts:
-            return None
+        if passage.many_phrases:
+            parts = sorted(passage.many_phrases & known)
+        else:
+            phrases = passage.phrases() if len(whole) > LEAST_CHARS else []
+            parts = [phrase for phrase in phrases if phrase in known or phrase in flat]
         # Short phrases count against it, or replies that differ only in a name would all be quoted in full.
-        size = sum(map(len, phrases)) if len(phrases) == _MOST_PHRASES else len(whole)
-        return Quote(passage, parts, min(0.99, sum(map(len, parts)) / size))
+        return Quote(passage, parts, min(0.99, sum(map(len, parts)) / len(whole))) if parts else None
 
 
 class Replies:
@@ -114,6 +116,7 @@ class Replies:
         self._owners: dict[bytes, list[Passage]] = {}
         """Of the phrases that have more than one, in order of end."""
         self._own_input = lru_cache(_OWNERS_TRIED)(_flattened_input)
+        self.new_text = lru_cache(_TEXTS_KEPT)(_new_text)
         for call in self.by_end:
             for name in call.commit.details.tool_call_ids:
                 if self.issuers.setdefault(name, call) is not call:
@@ -124,6 +127,8 @@ class Replies:
 
     def _index(self, passage: Passage) -> None:
         keys = passage.phrases()
+        if len(keys) > _MOST_PHRASES_SEARCHED:
+            passage.many_phrases = frozenset(keys)
         if passage.call.tool_calls and len(keys) > _KEYS_OF_A_TOOL_CALL:  # It is quoted whole or not at all.
             keys = sorted(keys, key=len)[-_KEYS_OF_A_TOOL_CALL:]
         for key in {*keys, passage.flat}:
@@ -173,6 +178,10 @@ class Replies:
             if not others or (but_for_copies and all(o.flat == quote.passage.flat for o in others[-_OWNERS_TRIED:])):
                 return True
         return False
+
+
+def _new_text(call: Call) -> NewText:
+    return NewText(call.new_items)
 
 
 def _flattened_input(prompt: Node) -> bytes:
