@@ -87,7 +87,8 @@ def _play_table(title: str, calls: list[CallSummary]) -> Table:
     for call in calls:
         indent = "  " * min(call.depth, _DEEPEST_INDENT)
         if call.session not in seen and call.session != call.play:
-            rows.append((f"{indent}{call.session}:", *[""] * 6))
+            name = str(call.session).removeprefix(f"{call.play}/")
+            rows.append((f"{indent}{name}:", *[""] * 6))
         seen.add(call.session)
         joins = ", ".join(name for name, relation in call.waits_for.items() if relation not in ("sequence", "spawn"))
         reply = " ".join((call.output or "")[: 4 * _REPLY_CHARS].split())

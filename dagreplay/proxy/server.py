@@ -156,7 +156,9 @@ class _Proxy:
         self._recorder.conclude(call, *observation.outcome(call.details), self._secrets(request))
 
     def _secrets(self, request: web.Request) -> list[str]:
-        return [*credentials_among([*request.headers.items(), *request.query.items()]), *self._upstream.secrets]
+        # Azure's version is a date, which a reply may well hold by chance.
+        own = [secret for secret in self._upstream.secrets if secret != self._upstream.base.query.get("api-version")]
+        return [*credentials_among([*request.headers.items(), *request.query.items()]), *own]
 
     def _now_ns(self) -> int:
         return time.perf_counter_ns() + self._unix_offset_ns

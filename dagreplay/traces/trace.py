@@ -102,7 +102,9 @@ def loaded_without_summary(trace: TraceLike, shaping: TraceOptions, read_options
 def loaded_trace(trace: TraceLike, shaping: TraceOptions, read_options: ReadOptions) -> Trace:
     if not isinstance(trace, Trace):
         paths = [trace] if isinstance(trace, str | os.PathLike) else trace
-        trace = _read([os.fspath(path) for path in paths], Reading(read_options, shaping.plays))
+        trace = _read(
+            [os.fspath(path) for path in paths], Reading(read_options, None if shaping.only else shaping.plays)
+        )
     elif attrs.evolve(read_options, skip_unreplayable=False) != ReadOptions():
         raise InputError("Options for reading, such as block_size, apply to files. Pass them when the trace is loaded.")
     trace = trace.after(shaping)

@@ -200,6 +200,18 @@ def test_side_calls_stay_in_their_play_and_hold_nothing_up(scene, title_at_s):
     assert (scene.edges()["t0"], scene.edges()["t1"], scene.graph().plays[0].id) == ([], ["sequence t0"], "s")
 
 
+def test_a_side_call_that_ends_last_does_not_take_over_its_session(scene):
+    lead = scene.agent(session="s").turn("plan", 0, "Review.", tasks=[TASK_A])
+    labels = {"session": "c", "parent_session": "s"}
+    child = scene.helper(**labels).turn("a1", 1.1, TASK_A, say="I will look first.")
+    progress = child.fork(**labels)
+    child.turn("a2", 2.2, "Go on.", tasks=["ls"]).turn("a3", 3.3, results=["a.py"], say=ANSWER_A)
+    progress.turn("progress", 3.4, "Say what you are doing.", say="Reading files.")
+    child.turn("afterthought", 4.4, "Anything to remember?", say="Nothing at all.")
+    lead.turn("sum", 5.5, results=[ANSWER_A])
+    assert (scene.edges()["a2"], scene.edges()["sum"]) == (["sequence a1"], ["join a3", "sequence plan"])
+
+
 def test_a_named_session_keeps_its_order_where_the_data_says_nothing(scene):
     scene.agent("Route.", (), session="s").turn("route", 0, "Hello", say="2")
     scene.agent(session="s").turn("t0", 1.01, "Hello", tasks=["ls"]).turn("t1", 3, results=["a"])

@@ -80,14 +80,14 @@ class _Joiner:
             if turn := next((turn for turn in turns if self._quotes_answer(turn, answer, first)), None):
                 self.join(turn, answer)
                 was_quoted = True
-        if first.is_side_call or next_turn == len(parent):
+        if was_quoted or first.is_side_call or next_turn == len(parent):
             return
         if first.origin_kind == "argument":
             # The tool's result may be a digest of the answer. If it came after the child's end, it waited for that.
             result = parent[next_turn]
             if done := [answer for answer in answers if answer.end_ns <= result.start_ns]:
                 self.join(result, done[-1])
-        elif not was_quoted:
+        else:
             at = max(next_turn, bisect_left(parent, max(call.end_ns for call in child), key=START))
             is_declared = first.session == first.label and first.commit.parent is not None
             is_a_worker = len(child) > 1 and not first.label and at == next_turn

@@ -13,6 +13,7 @@ from dagreplay.traces.formats.recordings.inference.calls import AT_ONCE_NS, STAR
 
 Sessions = dict[str, list[Call]]
 Thread = list[Call]
+_QUOTES, _GATHERS, _GOES_ON = 1, 2, 3  # How strong a claim a follower has to be the heir.
 
 
 def choose_heirs(calls: Sequence[Call]) -> None:
@@ -22,26 +23,35 @@ def choose_heirs(calls: Sequence[Call]) -> None:
     """
     quoting_labels = {call.label for call in calls if call.repeats_reply}
     followers = Counter(call.origin for call in calls if call.origin)
-    ranks: dict[Call, tuple[int, int]] = {}
+    strengths: dict[Call, int] = {}
     line_end_ns = {call: call.end_ns for call in calls}
+    line_calls: dict[Call, int] = {}
+
+    def outlasts(call: Call, later: Call) -> bool:
+        """In a named session, two lines that overlap are a conversation and a side call, which may end last."""
+        if call.label and later.start_ns < line_end_ns[call] and line_calls[call] != line_calls[later]:
+            return line_calls[call] > line_calls[later]
+        return line_end_ns[call] >= line_end_ns[later]
+
     for call in calls:
         call.heir = None
     for call in reversed(calls):
-        call.last = call.heir and (call.heir.last or call.heir)
+        heir = call.heir
+        call.last, line_calls[call] = (heir.last or heir, 1 + line_calls[heir]) if heir else (None, 1)
         if (earlier := call.origin or call.source) is None:
             continue
-        end_ns = line_end_ns[call]
-        line_end_ns[earlier] = max(line_end_ns[earlier], end_ns)
+        line_end_ns[earlier] = max(line_end_ns[earlier], line_end_ns[call])
         if call.label != earlier.label or call.is_side_call != earlier.is_side_call:
             continue
         if call.origin:
-            strength = 2 if call.origin_kind == "merge" else int(followers[earlier] == 1)
+            strength = _GATHERS if call.origin_kind == "merge" else _QUOTES * (followers[earlier] == 1)
         elif call.label and call.label not in quoting_labels:  # The data says nothing, so the session's order stands.
             strength = 0
         else:
-            strength = 3 * (call.repeats_reply or call.start_ns >= earlier.end_ns)
-        if strength and (strength, end_ns) >= ranks.get(earlier, (0, 0)):
-            ranks[earlier], earlier.heir = (strength, end_ns), call
+            strength = _GOES_ON * (call.repeats_reply or call.start_ns >= earlier.end_ns)
+        best = strengths.get(earlier, 0)
+        if strength > best or (strength == best and earlier.heir and outlasts(call, earlier.heir)):
+            strengths[earlier], earlier.heir = strength, call
 
 
 def link_sessions(calls: Sequence[Call]) -> Sessions:
