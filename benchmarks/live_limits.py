@@ -1,20 +1,18 @@
-"""The live driver and the proxy at their edges: light load, many streams, long runs and sudden endings."""
+"""The live driver at its edges: light load, many streams, long runs and sudden endings."""
 
-import http.client
-import json
 import resource
 import signal
 import subprocess
 import tempfile
 import time
-from contextlib import chdir, closing
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 
 import dagreplay
 from benchmarks.measure import DAGREPLAY, heading, make_trace, measure, row
-from benchmarks.servers import announcing_server, referee
+from benchmarks.servers import referee
 
 
 def light_load() -> None:
@@ -80,37 +78,10 @@ def long_run() -> None:
     )
 
 
-def proxy_overhead() -> None:
-    def first_token_ms(url: str) -> float:
-        times_ms = []
-        with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
-            for number in range(400):
-                body = json.dumps(
-                    {"stream": True, "messages": [{"role": "user", "content": f"{number:04} " * 800}]}
-                ).encode()
-                start_s = time.perf_counter()
-                connection.request("POST", "/v1/chat/completions", body)
-                response = connection.getresponse()
-                while b'" the"' not in response.readline():
-                    pass
-                times_ms.append(1000 * (time.perf_counter() - start_s))
-                response.read()
-                time.sleep(0.005)
-        return float(np.median(times_ms))
-
-    with referee("--light") as server:
-        proxy = [*DAGREPLAY, "record", "--upstream", server.url, "--journal", "proxy.db", "--port", 0]
-        with announcing_server(proxy) as url:
-            row(
-                "What `record` adds to the first token, 4 KB body, p50",
-                f"{first_token_ms(url) - first_token_ms(server.url):.2f} ms",
-            )
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         heading("Case", "Result")
-        for case in (light_load, stale_sockets, many_streams, long_run, proxy_overhead):
+        for case in (light_load, stale_sockets, many_streams, long_run):
             case()
 
 
