@@ -27,6 +27,10 @@ from graphcore.limits import MAX_REQUESTS, MAX_TIME_NS
 from graphcore.tree_builder import Position, TreeBuilder
 
 BLOCK_TOKENS = 64
+SHARING_IS_ESTIMATED = (
+    "Prefix sharing is estimated from the lengths: a prompt goes on from the one before it, and separate "
+    "conversations share nothing, not even a system prompt."
+)
 _UNIX_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _START = attrgetter("start_ns")
 _ENDS_IN_A_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-([0-9a-f]{12})\Z")
@@ -158,23 +162,17 @@ class ChainedPlays:
             shared = self._builder.truncate(history.prompt, tokens // BLOCK_TOKENS)
         return self._builder.extend_private(shared, -(-turn.input_tokens // BLOCK_TOKENS) - shared[1])
 
-    def graph(self, files: Sequence[TraceFile]) -> Graph:
+    def graph(self, files: Sequence[TraceFile], format_name: str) -> Graph:
         roots = [draft for drafts in self._plays.values() for draft in drafts if not draft.request.edges]
         origin_ns = min((root.request.not_before_ns for root in roots), default=0)
         for root in roots:
             root.request = replace(root.request, not_before_ns=root.request.not_before_ns - origin_ns)
-        self._reading.estimate(sharing_estimate(self._cached_tokens / max(1, self._input_tokens)))
+        self._reading.estimate(SHARING_IS_ESTIMATED)
+        if self._cached_tokens:
+            share = self._cached_tokens / self._input_tokens
+            self._reading.estimate(f"By the counts from {format_name}, {share:.1%} of the prompt tokens were cached.")
         plays: list[DraftPlay] = list(self._plays.items())
         return assemble(files, plays, self._builder, BLOCK_TOKENS)
-
-
-def sharing_estimate(cached_share: float = 0) -> str:
-    return (
-        "Prefix sharing is estimated from the lengths: a prompt goes on from the one before it, and separate "
-        "conversations share nothing, not even a system prompt."
-        + f" When recorded, {cached_share:.1%} of the prompt tokens were cached."
-        * (cached_share > 0)
-    )
 
 
 def _edges(turn: Turn, previous: Turn | None) -> tuple[Edge, ...]:

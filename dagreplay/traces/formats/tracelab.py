@@ -74,7 +74,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
             f"The start or the end is not logged for {counted(untimed, 'request')}, so each follows the one before "
             "without a pause."
         )
-    return plays.graph(files)
+    return plays.graph(files, "TraceLab")
 
 
 def _timing(events: list[Event]) -> _Timing:

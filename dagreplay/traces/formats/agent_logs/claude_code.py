@@ -73,7 +73,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
             f"for every {CHARACTERS_PER_TOKEN} characters of its reply: {counts['added']:,} tokens more in all."
         )
     say_what_is_missing(reading, rows, counts["absent"], counts["without usage"])
-    return plays.graph(files)
+    return plays.graph(files, "Claude Code")
 
 
 def _head(file: TraceFile, number: int, rows: LogRows[Row]) -> _Head:

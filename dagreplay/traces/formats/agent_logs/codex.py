@@ -41,7 +41,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
             break
     reading.invalid.refuse(any_valid=bool(plays))
     say_what_is_missing(reading, rows, absent)
-    return plays.graph(files)
+    return plays.graph(files, "Codex")
 
 
 def _identity(file: TraceFile, number: int, rows: LogRows[Row]) -> Identity:

@@ -116,7 +116,7 @@ def _graph_from_trees(files: Sequence[TraceFile], plays: list[_Play], reading: R
     chained = ChainedPlays(reading)
     for play in plays:
         chained.add(play.name, sessions_from_tree(play.calls, play.pauses()))
-    return chained.graph(files)
+    return chained.graph(files, "OpenTelemetry")
 
 
 def _merged(parts: list[tuple[int, Graph]], name: str) -> Graph:
