@@ -3,11 +3,12 @@
 import asyncio
 import sys
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+_SIGNAL_POLL_S = 0.25
 _FALLBACK_OPEN_FILES = 65_536, 10_240  # macOS reports no hard limit, yet has one.
 
 if sys.platform == "win32":
@@ -41,4 +42,8 @@ def run_on_this_thread(main: Coroutine[Any, Any, Result]) -> Result:
 def run_loop(main: Coroutine[Any, Any, Result]) -> Result:
     """Runs on a loop and a thread of its own, so it also works where a loop is running, as in Jupyter."""
     with ThreadPoolExecutor(1, "dagreplay-loop") as executor:
-        return executor.submit(run_on_this_thread, main).result()
+        outcome = executor.submit(run_on_this_thread, main)
+        # A signal may reach any thread, but Python handles it only when this one wakes.
+        while not outcome.done():
+            wait([outcome], _SIGNAL_POLL_S)
+        return outcome.result()

@@ -1,6 +1,7 @@
 """No input and no file of the user's is replaced, no damage goes unseen, and no credential is stored."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -101,6 +102,15 @@ def test_sighup_stops_a_run_unless_it_is_under_nohup(under_nohup, code):
         process.send_signal(signal.SIGTERM)
         assert process.wait() == code
     assert dagreplay.verify("run")
+
+
+@linux_only
+def test_a_signal_stops_a_run_whichever_thread_it_reaches():
+    with referee() as server, waiting_run(server.url) as process:
+        wait_until(lambda: line_count("run/records.jsonl"))
+        newest_thread = max(int(task.name) for task in Path(f"/proc/{process.pid}/task").iterdir())
+        os.kill(newest_thread, signal.SIGTERM)
+        assert process.wait(60) == 143
 
 
 def test_what_was_made_from_a_run_goes_with_it_and_the_users_files_stay():
