@@ -75,7 +75,7 @@ def against_llama(program: str, model: str) -> None:
 
     heading(
         "llama.cpp, fitted at 2 lanes",
-        "Held-out error",
+        "Error on the fitted run",
         "Lanes",
         "Duration error (target 5%)",
         "Median latency error (target 10%)",

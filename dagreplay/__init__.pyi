@@ -3,11 +3,12 @@ from .analysis.comparison import compare as compare
 from .analysis.explanation import Explanation as Explanation
 from .analysis.explanation import explain as explain
 from .analysis.recorded_calls import show as show
-from .calibration.fitting import calibrate as calibrate
 from .calibration.result import Calibration as Calibration
 from .capacity.sweep_result import Sweep as Sweep
 from .capacity.sweep_result import load_sweep as load_sweep
+from .commands.calibrate import calibrate as calibrate
 from .commands.demo import demo as demo
+from .commands.import_run import import_run as import_run
 from .commands.inspect import inspect as inspect
 from .commands.presets import presets as presets
 from .commands.run import run as run

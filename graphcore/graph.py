@@ -78,6 +78,22 @@ def make_play(play_id: str, requests: tuple[Request, ...]) -> Play:
     return Play(play_id, requests, lead_row)
 
 
+def previous_turns(play: Play) -> dict[int, int]:
+    """By row: the row of the session's turn before. A sequence edge says which that is, or else the order of rows."""
+    rows = {request.id: row for row, request in enumerate(play.requests)}
+    latest: dict[str, int] = {}
+    found = {}
+    for row, request in enumerate(play.requests):
+        before = latest.get(request.session_id)
+        for edge in request.edges:
+            if edge.relation == "sequence" and play.requests[rows[edge.parent]].session_id == request.session_id:
+                before = rows[edge.parent]
+        if before is not None:
+            found[row] = before
+        latest[request.session_id] = row
+    return found
+
+
 class RecordedCall(Protocol):
     """One recorded model call. It knows no other call, so nothing can be rebuilt from a parent."""
 
@@ -134,6 +150,18 @@ class Graph:
                 if session_of[parent_id] != child:
                     parents.setdefault((play.id, child), session_of[parent_id])
         return parents
+
+    @cached_property
+    def repeated_replies(self) -> dict[int, tuple[int, int]]:
+        """By request index: the index of the next turn, and how many tokens of the reply that one repeats."""
+        found = {}
+        for first, play in self.indexed_plays() if any(request.reply_tokens for request in self.requests) else ():
+            for row, before in previous_turns(play).items():
+                request, earlier = play.requests[row], play.requests[before]
+                room = min(earlier.output_length, request.input_length - earlier.input_length)
+                if (tokens := min(request.reply_tokens, room)) > 0:
+                    found[first + before] = first + row, tokens
+        return found
 
     def play_number(self, index: int) -> int:
         return bisect_right(self.first_index, index) - 1

@@ -16,11 +16,13 @@ from graphcore.idle import cap_idle
 from graphcore.limits import MAX_REQUESTS, MAX_TIME_NS, MAX_TOKENS
 from graphcore.narrowing import only
 from graphcore.prefix_tree import join_trees
+from graphcore.replies import with_repeated_replies, without_repeated_replies
 from graphcore.tree_builder import resample
 from graphcore.units import s_to_ns
 from graphcore.validation import in_dependency_order
 from graphcore.wording import option
 
+CachedReplies = Literal["auto", "always", "never"]
 Floors = Literal["all", "roots"]
 
 
@@ -49,6 +51,10 @@ class TraceOptions:
         "so a faster server finishes a play sooner.",
         "all",
     )
+    cached_replies: CachedReplies = declared(
+        "Whether a reply's tokens can be cache hits for the next turn. With auto, where the trace says so.",
+        "auto",
+    )
     repeat: int | None = declared("Make K copies of the plays, each with its own ids and prompts.", check=require_count)
 
 
@@ -63,6 +69,7 @@ def combined(steps: Sequence[TraceOptions]) -> TraceOptions:
         only=merged("only", lambda names: names[-1]),
         **{name: merged(name, min) for name in ("plays", "max_context", "max_idle_s")},
         **{name: merged(name, math.prod) for name in ("token_scale", "time_scale", "repeat")},
+        cached_replies=next((s.cached_replies for s in reversed(steps) if s.cached_replies != "auto"), "auto"),
         floors="roots" if any(step.floors == "roots" for step in steps) else "all",
     )
 
@@ -87,6 +94,8 @@ def apply_options(graph: Graph, options: TraceOptions) -> tuple[Graph, list[str]
         graph = _scale_time(graph, Fraction(str(options.time_scale)))
     if options.floors == "roots":
         graph = _map_requests(graph, lambda request: replace(request, not_before_ns=0) if request.edges else request)
+    if options.cached_replies != "auto":
+        graph = (with_repeated_replies if options.cached_replies == "always" else without_repeated_replies)(graph)
     if options.repeat is not None and options.repeat > 1:
         graph = _repeat(graph, options.repeat)
     return graph, notes

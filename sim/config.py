@@ -1,6 +1,7 @@
 """The keys of a server file."""
 
-from typing import Annotated, Literal
+from itertools import pairwise
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
@@ -9,7 +10,9 @@ from sim.clock import MAX_REPLICAS
 Ms = Annotated[float, Meta(ge=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=10**12)]
 Variation = Annotated[float, Meta(ge=0, le=100)]
+SchedulerName = Literal["decode-first", "prefill-first"]
 RouterName = Literal["round-robin", "least-loaded", "session", "prefix"]
+ROUTER_NAMES = get_args(RouterName)
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -54,6 +57,24 @@ class Step(Section, frozen=True):
     token_ms: Ms = 0
     attention_ms: Ms = 0
     context_ms: Ms = 0
+    sequence_ms: Ms = 0
+    token_curve: tuple[tuple[Count, Ms], ...] = ()
+    """Points of (tokens in the step, milliseconds), joined by straight lines from (0, 0)."""
+
+    def __post_init__(self) -> None:
+        if any(later[0] <= earlier[0] or later[1] < earlier[1] for earlier, later in pairwise(self.token_curve)):
+            raise ValueError("From point to point, the tokens must rise and the milliseconds must not fall")
+
+
+Range = tuple[Annotated[float, Meta(ge=0)], Annotated[float, Meta(ge=0)]]
+
+
+class Fitted(Section, frozen=True):
+    """The loads at which the step times were measured, each from its least to its most."""
+
+    batch: Range | None = None
+    prompt_tokens: Range | None = None
+    context_tokens: Range | None = None
 
 
 class Batching(Model, frozen=True, tag="batching"):
@@ -62,6 +83,10 @@ class Batching(Model, frozen=True, tag="batching"):
     prefix_load_weight: Annotated[float, Meta(ge=0, le=1e6)] = 0.25
     block_tokens: Count = 64
     kv_blocks: Count = 20_000
+    scheduler: SchedulerName = "decode-first"
+    async_scheduling: bool = False
+    frontend_ms: Ms = 0
+    frontend_token_ms: Ms = 0
     max_batched_tokens: Count = 8192
     max_sequences: Count = 256
     context_tokens: Count = 1_048_576
@@ -69,6 +94,7 @@ class Batching(Model, frozen=True, tag="batching"):
     host_gb_per_s: Annotated[float, Meta(ge=1e-6, le=1e9)] = 25
     kv_bytes_per_token: Count = 131_072
     step: Step = Step()
+    fitted: Fitted = Fitted()
 
     @property
     def largest_request_tokens(self) -> int:

@@ -60,8 +60,8 @@ class _Driver:
         self._prepare_ns = ms_to_ns(scenario.config.client.prepare_ms)
         self._notice_ns = ms_to_ns(scenario.config.client.notice_ms)
         finish = self._tell_end_later if self._notice_ns else self._tell_end
-        self._server = scenario.start(graph.prompts, self._clock, finish)
-        self._engine = Engine(graph, plays, sink, options.on_error, self._server.stamp_progress)
+        self._server = scenario.start(graph.prompts, graph.repeated_replies, self._clock, finish)
+        self._engine = Engine(graph, plays, sink, options.on_error, self._stamp_progress)
         self._wakes_ns: set[int] = set()
         self._samples: list[list[tuple[int, ...]]] = []
         self._clock.call_at(ORIGIN_NS, SAMPLE, self._sample, _FIRST_SAMPLE_GAP_NS)
@@ -119,6 +119,11 @@ class _Driver:
     def _tell_end(self, record: Record) -> None:
         self._engine.ended(record, self._clock.now_ns)
         self._arm()
+
+    def _stamp_progress(self) -> None:
+        for record, tokens, first_token_ns, last_token_ns in self._server.unfinished(self._clock.now_ns):
+            record.first_token_perf_ns, record.last_token_perf_ns = first_token_ns, last_token_ns
+            record.streamed_tokens = tokens or None
 
     def _reach_duration(self, _: object) -> None:
         self._engine.cut_off(self._clock.now_ns, DURATION_REACHED, planned=True)

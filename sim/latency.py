@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import NormalDist
 
 import attrs
@@ -15,7 +15,7 @@ from graphcore.graph import Request
 from graphcore.units import ms_to_ns
 from sim.clock import STEP_END, Clock
 from sim.config import Fixed, Random, Recorded
-from sim.server import Finish, succeed
+from sim.server import Finish, Unfinished, succeed
 
 
 @attrs.frozen
@@ -110,20 +110,20 @@ class LatencyServer:
         self._timer, self._clock, self._finish = timer, clock, finish
         self._unfinished: dict[int, _TimedReply] = {}
 
-    def submit(self, release: Release) -> _TimedReply:
+    def submit(self, release: Release) -> None:
         reply = self._unfinished[release.index] = _TimedReply(release, self._clock.now_ns, self._timer(release.request))
         release.record.replica = 0
         self._clock.call_at(reply.start_ns + reply.timing[2], STEP_END, self._end, reply)
-        return reply
 
-    def stamp_progress(self) -> None:
+    def unfinished(self, now_ns: int) -> Iterator[Unfinished]:
         for reply in self._unfinished.values():
-            record, (first_ns, last_ns, _, _) = reply.release.record, reply.timing
-            if first_ns is not None and (tokens := reply.tokens_by(self._clock.now_ns)):
-                gaps = max(1, reply.release.request.output_length - 1)
-                record.first_token_perf_ns = reply.start_ns + first_ns
-                record.last_token_perf_ns = record.first_token_perf_ns + (last_ns - first_ns) * (tokens - 1) // gaps
-                record.streamed_tokens = tokens
+            (first_ns, last_ns, _, _), tokens = reply.timing, reply.tokens_by(now_ns)
+            if first_ns is None or not tokens:
+                yield Unfinished(reply.release.record, 0, None, None)
+                continue
+            since_first_ns = (last_ns - first_ns) * (tokens - 1) // max(1, reply.release.request.output_length - 1)
+            first_ns += reply.start_ns
+            yield Unfinished(reply.release.record, tokens, first_ns, first_ns + since_first_ns)
 
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         return []

@@ -7,11 +7,12 @@ from graphcore.graph import Graph
 from graphcore.oversize import find_oversize
 from graphcore.wording import counted
 from sim.batching.cluster import Cluster
+from sim.batching.replica import StretchLog
 from sim.batching.routers import CustomRouter
 from sim.clock import Clock
 from sim.config import Batching, Fixed, Random, Recorded, ServerConfig, Step
 from sim.latency import LatencyModel, LatencyServer, custom_timer, fixed_timer, random_timer, recorded_timer
-from sim.server import Finish, Prompts, ServerModel
+from sim.server import Finish, Prompts, RepeatedReplies, ServerModel
 
 
 @attrs.frozen
@@ -19,18 +20,19 @@ class Scenario:
     config: ServerConfig
     router: CustomRouter | None = None
     latency: LatencyModel | None = None
+    log: StretchLog | None = None
 
     @property
     def is_stateless(self) -> bool:
         """Whether a request's times depend on nothing but that request."""
         return not (self.latency or isinstance(self.config, Batching))
 
-    def start(self, prompts: Prompts, clock: Clock, finish: Finish) -> ServerModel:
+    def start(self, prompts: Prompts, replies: RepeatedReplies, clock: Clock, finish: Finish) -> ServerModel:
         match self.config:
             case _ if self.latency:
                 return LatencyServer(custom_timer(self.latency), clock, finish)
             case Batching():
-                return Cluster(self.config, prompts, clock, finish, self.router)
+                return Cluster(self.config, prompts, replies, clock, finish, self.router, self.log)
             case Fixed():
                 return LatencyServer(fixed_timer(self.config), clock, finish)
             case Random():

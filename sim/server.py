@@ -1,7 +1,7 @@
 """What the driver needs of a server model."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -21,9 +21,16 @@ class Prompts(Protocol):
     def path(self, index: int) -> list[Span]: ...
 
 
-class TokenSource(Protocol):
-    def tokens_by(self, now_ns: int) -> int:
-        """How many tokens an unfinished request has emitted."""
+RepeatedReplies = Mapping[int, tuple[int, int]]
+"""From a request's index to the index of the next turn, and how many tokens of the reply that one repeats."""
+
+
+class Unfinished(NamedTuple):
+    record: Record
+    tokens: int
+    """Emitted so far."""
+    first_token_ns: int | None
+    last_token_ns: int | None
 
 
 class ReplicaSample(Struct, gc=False):
@@ -39,11 +46,11 @@ class ReplicaSample(Struct, gc=False):
 
 
 class ServerModel(Protocol):
-    def submit(self, release: Release) -> TokenSource:
+    def submit(self, release: Release) -> None:
         """Take a request that has just been dispatched."""
 
-    def stamp_progress(self) -> None:
-        """Write into each unfinished request's record what it has emitted by now."""
+    def unfinished(self, now_ns: int) -> Iterator[Unfinished]:
+        """How far each request in the model has come."""
 
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         """The fields of a `ReplicaSample` for each replica, if the model has replicas."""

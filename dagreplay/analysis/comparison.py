@@ -130,7 +130,7 @@ class Comparison(Displayable):
 
         def flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
             for key, value in table.items():
-                if key in ("step", "client"):
+                if key in ("step", "client", "fitted"):
                     yield from flat(value, f"{key}.")
                 elif key not in _NOT_SETTINGS and not (same_trace and key in _TRACE_SETTINGS):
                     yield prefix + key, value

@@ -6,25 +6,28 @@ from typing import Any
 import attrs
 import msgspec
 
-from dagreplay.calibration.step_regression import COEFFICIENTS
-from dagreplay.support.display import Displayable, Table, format_share
-from graphcore.wording import counted
-from sim.config import Batching, Step
+from dagreplay.calibration.coefficients import FRONTEND_KEYS, STEP_KEYS
+from dagreplay.calibration.validation import Check, Miss
+from dagreplay.runs.load_range import describe_range
+from dagreplay.support.display import Displayable, Table, format_ms, format_share
+from sim.config import Batching
 
 MAX_ERROR = 0.25
-_POOR_FIT = (
+_ROUGH_FROM_ERROR = 0.1
+_ROUGH_FIT = (
     "The fit is rough. Check that the base file has the server's limits, that nothing else was using the server, "
-    "and that the run has enough requests with replies of ten tokens or more."
+    "and that the runs have enough requests with replies of ten tokens or more."
 )
-REPLAYS = {"observed_starts": "at the observed starts", "whole_trace": "replaying the trace"}
+_METRICS = {"ttft": "median TTFT", "itl": "mean ITL", "latency": "mean latency"}
 
 
 @attrs.frozen(repr=False)
 class Calibration(Displayable):
     config: Batching
-    base: Step
+    origins: dict[str, str]
+    """For each limit and switch that the base file left open, where its value comes from."""
     undetermined: list[str]
-    held_out: dict[str, dict[str, float]]
+    checks: list[Check]
     notes: list[str]
     path: Path | None = None
 
@@ -35,63 +38,71 @@ class Calibration(Displayable):
 
     @property
     def error(self) -> float:
-        """The median relative error in request latency on the held-out plays, in the better of two replays.
-
-        Even exact coefficients can score badly in one. At the observed starts, a saturated server's queue drifts;
-        replaying the trace, requests meet other neighbours than they did.
-        """
-        return min(errors["median_latency_error"] for errors in self.held_out.values())
+        """The largest relative error, of any run, in TTFT, ITL or latency."""
+        return max(miss.worst for check in self.checks for miss in check.misses.values())
 
     @property
     def exit_code(self) -> int:
         return int(self.error > MAX_ERROR)
 
-    @property
-    def _is_rough(self) -> bool:
-        biases = (abs(errors["mean_latency_error"]) for errors in self.held_out.values())
-        return self.error > MAX_ERROR or min(biases) > MAX_ERROR / 2
-
     def to_dict(self) -> dict[str, Any]:
+        def miss(found: Miss) -> dict[str, float]:
+            return {**attrs.asdict(found), "error": found.error}
+
         return {
             "passed": not self.exit_code,
             "error": self.error,
+            "server": self.server,
             "step": self.server["step"],
+            "origins": self.origins,
             "undetermined": self.undetermined,
-            "held_out": self.held_out,
+            "checks": [
+                {**attrs.asdict(check), "misses": {name: miss(found) for name, found in check.misses.items()}}
+                for check in self.checks
+            ],
             "notes": self.notes,
             "path": self.path and str(self.path),
         }
 
     def tables(self) -> list[Table]:
-        rows = [
-            (
-                name,
-                *(f"{getattr(step, name):.4g}" for step in (self.base, self.config.step)),
-                "not determined by this run" * (name in self.undetermined),
-            )
-            for name in COEFFICIENTS
-        ]
-        errors = [
-            (
-                label,
-                format_share(self.held_out[name]["median_latency_error"]),
-                *(f"{self.held_out[name][key]:+.1%}" for key in ("mean_latency_error", "mean_ttft_error")),
-            )
-            for name, label in REPLAYS.items()
-        ]
-        held = self.held_out["observed_starts"]
         if self.exit_code:
-            verdict = f"FAILED: the error is over {MAX_ERROR:.0%}, so nothing was written."
+            verdict = f"FAILED: an error is over {MAX_ERROR:.0%}, so nothing was written."
         else:
             verdict = f"OK: wrote {self.path}" if self.path else "OK"
+        scope = f"It holds for {describe_range(self.config.fitted)}. Outside that, its error is unknown."
         return [
-            Table(header=("coefficient", "base", "fit", ""), rows=rows),
+            Table(header=("key", "value", ""), rows=self._key_rows()),
             Table(
-                title=f"Error on {counted(int(held['requests']), 'request')} "
-                f"of {counted(int(held['plays']), 'held-out play')}",
-                header=("", "median, in latency", "in mean latency", "in mean TTFT"),
-                rows=errors,
-                notes=[*self.notes, *[_POOR_FIT] * self._is_rough],
+                title="The fitted server, simulating the runs that it was fitted to",
+                header=("run", "metric", "measured", "simulated", "error", "in deciles"),
+                rows=[row for check in self.checks for row in _check_rows(check)],
+                notes=[*self.notes, *[_ROUGH_FIT] * (self.error > _ROUGH_FROM_ERROR)],
             ),
-            Table(title=verdict),
+            Table(title=verdict, notes=[scope] * (not self.exit_code)),
         ]
+
+    def _key_rows(self) -> list[tuple[str, str, str]]:
+        server, step = self.server, self.server["step"]
+        fitted = {key: step[key] for key in (*STEP_KEYS, "token_ms")} | {key: server[key] for key in FRONTEND_KEYS}
+        curve = ", ".join(f"{ms:.3g} ms at {tokens}" for tokens, ms in step["token_curve"])
+        return [
+            *((key, str(server[key]).lower(), origin) for key, origin in self.origins.items()),
+            *((key, f"{ms:.4g}", "not determined" * (key in self.undetermined)) for key, ms in fitted.items()),
+            *[("token_curve", "", curve)] * bool(curve),
+        ]
+
+
+def _check_rows(check: Check) -> list[tuple[str, ...]]:
+    rows = [
+        (
+            _METRICS[name],
+            format_ms(miss.measured_ms),
+            format_ms(miss.simulated_ms),
+            f"{miss.error:+.1%}",
+            format_share(miss.decile_error),
+        )
+        for name, miss in check.misses.items()
+    ]
+    if check.cache_reuse:
+        rows.append(("cache reuse", format_share(check.cache_reuse[0]), format_share(check.cache_reuse[1]), "", ""))
+    return [("" if number else check.run, *row) for number, row in enumerate(rows)]

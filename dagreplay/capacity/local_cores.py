@@ -1,6 +1,5 @@
 """Evaluates points on this machine's cores."""
 
-import signal
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, as_completed
 from typing import Protocol
@@ -9,8 +8,8 @@ import loky
 
 from dagreplay.capacity.point import Evaluator, Point
 from dagreplay.capacity.rows import PointRow, failed_row
+from dagreplay.support.cores import process_pool
 
-_IDLE_EXIT_S = 20  # Also how long a worker outlives a sweep that was killed outright.
 _evaluator: Evaluator
 
 
@@ -23,7 +22,6 @@ class Pool(Protocol):
 
 def _load(pickled_graph: bytes) -> None:
     global _evaluator
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the sweep, which then ends its workers.
     _evaluator = Evaluator(pickled_graph)
 
 
@@ -32,8 +30,6 @@ def _evaluate(point: Point) -> PointRow:
 
 
 class LocalPool:
-    """loky, unlike multiprocessing, takes a notebook's functions and needs no __main__ guard."""
-
     def __init__(self, pickled_graph: bytes, jobs: int | None) -> None:
         self._pickled_graph, self._jobs = pickled_graph, jobs or loky.cpu_count()
         self._executor: loky.ProcessPoolExecutor | None = None
@@ -63,9 +59,7 @@ class LocalPool:
 
     def _submit(self, point: Point) -> "Future[PointRow]":
         if self._executor is None:
-            self._executor = loky.ProcessPoolExecutor(
-                self._jobs, timeout=_IDLE_EXIT_S, initializer=_load, initargs=(self._pickled_graph,)
-            )
+            self._executor = process_pool(self._jobs, _load, self._pickled_graph)
         future: Future[PointRow] = Future()
         try:
             future = self._executor.submit(_evaluate, point)

@@ -8,6 +8,7 @@ import numpy as np
 
 from dagreplay.capacity.options import Targets
 from dagreplay.capacity.rows import PointRow, failed_row
+from dagreplay.runs.load_range import outside_range
 from dagreplay.runs.metrics import (
     admitted_plays,
     busy_until_ns,
@@ -29,6 +30,7 @@ from graphcore.graph import Graph
 from graphcore.options import Ending, ReplayOptions
 from graphcore.transforms import TraceOptions, apply_options
 from graphcore.units import NS_PER_MS, NS_PER_S
+from sim.config import Batching
 from sim.driver import ORIGIN_NS, simulate_graph
 from sim.scenario import Scenario
 
@@ -63,6 +65,8 @@ class Evaluator:
                 records.flush()
                 row = _row(records.tally, point, ending)
                 row.error = next(iter(warnings), None)
+                if isinstance(config := point.scenario.config, Batching):
+                    row.outside_fit = outside_range(records.tally, config.fitted)
                 return row
         except Exception as error:  # A user's model may raise anything, and the other points must go on.
             return failed_row(str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")

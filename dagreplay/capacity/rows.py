@@ -38,6 +38,8 @@ class PointRow(Struct, kw_only=True):
     play_time_p99_s: float | None = None
     lower_bounds: str = ""
     """The columns above that are only lower bounds, with spaces between."""
+    outside_fit: str | None = None
+    """How the load lies outside the range that the server was fitted on, if it does."""
     goodput_per_s: float | None = None
     attainment: float | None = None
     meets_targets: bool | None = None

@@ -98,7 +98,7 @@ class Sweep(Displayable):
                     AT_LEAST * (name in point.row.lower_bounds.split()) + show(getattr(point.row, name))
                     for name, (_, show) in columns.items()
                 ),
-                _remark(point.row),
+                _remark(point.row) + " (outside the fit)" * bool(point.row.outside_fit),
             )
             for point in self.points
         ]
@@ -114,6 +114,7 @@ class Sweep(Displayable):
     def _notes(self) -> list[str]:
         notes = [] if self.manifest.complete else ["INCOMPLETE: run the same command with this --out to resume."]
         notes += self.manifest.cautions
+        notes += [point.row.outside_fit for point in self.points if point.row.outside_fit][-1:]
         notes += dict.fromkeys(point.row.error for point in self.points if point.row.error)
         if lanes := [lanes_of(point, self.manifest) for point in self.points if point.row.underloaded]:
             notes.append(

@@ -1,5 +1,6 @@
 """The entry point: the table of commands, and how errors become exit codes."""
 
+import keyword
 import logging
 import os
 import sys
@@ -24,6 +25,7 @@ _COMMANDS = {
         "show": ("recordings", "Print a recording's tree of sessions, or one call's input and reply."),
     },
     "Results": {
+        "import": ("results", "Make a run folder from another tool's results, or from a table of requests."),
         "verify": ("results", "Recompute a run's deadlines and drain from its records."),
         "explain": ("results", "Say where the time of a run, a play or a request went."),
         "compare": ("results", "Compare two runs, or a frozen replay with its recording."),
@@ -52,7 +54,13 @@ def _app() -> App:
         group = Group.create_ordered(heading)
         for rank, (name, (module, summary)) in enumerate(commands.items()):
             # By name, so that only the chosen command's module is imported.
-            app.command(f"dagreplay.cli.{module}:{name}", help=summary, group=group, sort_key=rank)
+            app.command(
+                f"dagreplay.cli.{module}:{name}{'_' * keyword.iskeyword(name)}",
+                name=name,
+                help=summary,
+                group=group,
+                sort_key=rank,
+            )
     return app
 
 

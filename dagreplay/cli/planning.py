@@ -30,7 +30,7 @@ def sweep(
 
 @with_flags({ServerOptions: "The base, with the server's limits"})
 def calibrate(
-    folder: Annotated[Path, Parameter(name="DIR", help="The run to fit to.")],
+    folders: Annotated[list[Path], Parameter(name="DIR", help="The runs to fit to, best at different loads.")],
     /,
     *,
     out: Annotated[Path | None, Parameter(help="The server file to write.")] = None,
@@ -38,4 +38,4 @@ def calibrate(
     json: Json = False,
     **options: Any,
 ) -> int:
-    return show(lambda: dagreplay.calibrate(folder, out, overwrite=overwrite, **options), json=json)
+    return show(lambda: dagreplay.calibrate(folders, out, overwrite=overwrite, **options), json=json)

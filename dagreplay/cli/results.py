@@ -6,9 +6,22 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import dagreplay
-from dagreplay.cli.shared import Json, Overwrite, show, show_path
+from dagreplay.cli.shared import Json, Out, Overwrite, show, show_path
 
 Folder = Annotated[Path, Parameter(name="DIR", help="A run folder.")]
+
+
+def import_(
+    file: Annotated[Path, Parameter(name="FILE", help="A request table, or a load generator's per-request results.")],
+    /,
+    *,
+    out: Out = None,
+    benchmark: Annotated[int | None, Parameter(help="Which of the file's benchmarks to take, from 1.")] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> int:
+    show(lambda: dagreplay.import_run(file, out, benchmark=benchmark, overwrite=overwrite), json=json)
+    return 0  # Failures in the measurement are not failures of the import.
 
 
 def verify(folder: Folder, /, *, json: Json = False) -> int:

@@ -24,7 +24,7 @@ from graphcore.record import Record
 from graphcore.shape import shortest_duration_ns
 from graphcore.transforms import TraceOptions
 from graphcore.units import NS_PER_S
-from graphcore.wording import counted
+from graphcore.wording import counted, option
 from live.address import Address
 from live.credentials import Redactor, split_credentials
 from live.frozen import FrozenReply
@@ -59,6 +59,7 @@ def run(
     stored_options = _without_secrets(live)
     check_folder(out, overwrite=overwrite)
     loaded = loaded_trace(trace, shaping, read_options)
+    replay, loaded = loaded.replay_options(replay), _without_cached_replies(loaded)
     _check_frozen(loaded, live)
     _check_open_files(loaded.graph, replay, live)
     with deferred_signals() as stop:
@@ -119,6 +120,22 @@ def _without_secrets(live: LiveOptions) -> dict[str, Any]:
         "headers": list(live.headers),
         "extra_body": masked if hidden == text else hidden,
     }
+
+
+def _without_cached_replies(trace: Trace) -> Trace:
+    """A prompt never depends on a live reply, so the server cannot hit one. The folder's graph then says the same."""
+    tokens = sum(repeated for _, repeated in trace.graph.repeated_replies.values())
+    if not tokens:
+        return trace
+    share = tokens / sum(request.input_length for request in trace.graph.requests)
+    note = (
+        f"The trace's prompts repeat earlier replies, but a replay never sends a live reply back. So the server "
+        f"computes up to {tokens:,} more prompt tokens than for the real agents, {share:.1%} of all. "
+        f"To simulate the same, use {option('cached_replies', 'never')} or this run's folder."
+    )
+    log.warning(note)
+    stripped = trace.after(TraceOptions(cached_replies="never"))
+    return attrs.evolve(stripped, notes=(*trace.notes, note), doubts=(*trace.doubts, note))
 
 
 def _check_frozen(trace: Trace, live: LiveOptions) -> None:

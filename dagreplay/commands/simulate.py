@@ -1,6 +1,7 @@
 """`simulate`: a trace on a server model, into a run folder."""
 
 from dagreplay.runs.layout import REPLICAS
+from dagreplay.runs.load_range import outside_range
 from dagreplay.runs.run import Run
 from dagreplay.runs.writer import check_folder, writing_run
 from dagreplay.server_files.loading import ServerOptions
@@ -14,6 +15,7 @@ from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import TraceLike, loaded_trace
 from graphcore.options import ReplayOptions
 from graphcore.transforms import TraceOptions
+from sim.config import Batching
 from sim.driver import ORIGIN_NS, simulate_graph
 
 
@@ -38,6 +40,7 @@ def simulate(
     check_folder(out, overwrite=overwrite)
     with collector_paused():
         loaded = loaded_trace(trace, shaping, read_options)
+        replay = loaded.replay_options(replay)
         loaded.warn_of_estimates()
         warnings = scenario.check(loaded.graph)
         for warning in warnings:
@@ -55,6 +58,11 @@ def simulate(
 
             simulated = simulate_graph(loaded.graph, scenario, replay, writer.add, poll)
             writer.append(REPLICAS, simulated.samples)
+            writer.flush()
+            if isinstance(scenario.config, Batching) and (
+                outside := outside_range(writer.tally, scenario.config.fitted)
+            ):
+                writer.caution(outside)
             result = Run(writer.folder, writer.finish(simulated.ending, stop.signalled))
     stop.raise_if_signalled(result)
     return result

@@ -19,7 +19,6 @@ from dagreplay.capacity.sweep_folder import (
 )
 from dagreplay.capacity.sweep_result import Sweep
 from dagreplay.capacity.sweeping import Runner, open_pool
-from dagreplay.runs.graph_file import write_graph
 from dagreplay.runs.writer import new_folder
 from dagreplay.server_files.loading import ServerOptions
 from dagreplay.server_files.writing import describe
@@ -29,6 +28,7 @@ from dagreplay.support.keywords import with_keywords
 from dagreplay.support.output import replacing
 from dagreplay.support.ownership import OutputFolder
 from dagreplay.support.version import VERSION
+from dagreplay.traces.graph_file import write_graph
 from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import TraceLike, loaded_trace
 from graphcore.errors import InputError
@@ -62,6 +62,7 @@ def sweep(
     for values in grid:
         base.point({**values, **({find: 1} if find else {})})
     loaded = loaded_trace(trace, shaping, read_options)
+    base = attrs.evolve(base, options=(replay := loaded.replay_options(replay)))
     loaded.warn_of_estimates()
     graph, scenario = loaded.graph, deployment.scenario()
     if isinstance(scenario.config, Recorded) and "model" not in axes and (targets.ttft_ms or targets.itl_ms):

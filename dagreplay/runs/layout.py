@@ -14,7 +14,7 @@ FORMAT_VERSION = 2
 MANIFEST, RECORDS, GRAPH, REPLICAS, OUTPUTS = RUN_FILES
 APPENDED_FILES = (RECORDS, REPLICAS, OUTPUTS)
 
-Mode = Literal["sim", "live"]
+Mode = Literal["sim", "live", "imported"]
 Outcome = Literal["ok", "cut_off", "stalled", "failed", "incomplete"]
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import msgspec
 
 from dagreplay.runs import format_1
-from dagreplay.runs.graph_file import checked_content, decode_graph, find_play
 from dagreplay.runs.integrity import damage, results_crc32
 from dagreplay.runs.layout import FORMAT_VERSION, GRAPH, MANIFEST, OUTPUTS, RECORDS, REPLICAS, Manifest, Opening, Output
 from dagreplay.runs.results import Counts, Metrics
@@ -19,6 +18,7 @@ from dagreplay.support.basics import PathLike
 from dagreplay.support.collector import collector_paused
 from dagreplay.support.display import Displayable, Table
 from dagreplay.support.ownership import RUN_FILES
+from dagreplay.traces.graph_file import checked_content, decode_graph, find_play
 from dagreplay.traces.trace import Trace, stored_transforms
 from graphcore.errors import InputError
 from graphcore.graph import Graph, Play
@@ -142,6 +142,9 @@ class Run(Displayable):
 
         return run_figure(self, kind, play)
 
+    def __fspath__(self) -> str:
+        return str(self.home)
+
     def tables(self) -> list[Table]:
         return self.summary.tables()
 
@@ -151,6 +154,9 @@ class Run(Displayable):
     def read_records(self) -> list[Record]:
         with collector_paused():
             return list(self._lines(RECORDS, Record))
+
+    def tally(self) -> Tally:
+        return self._tally(self.read_records())
 
     def _tally(self, records: list[Record]) -> Tally:
         buffer, index_of = RecordBuffer(Tally(self.graph)), self.graph.index_of

@@ -36,6 +36,7 @@ _GAP_NOTES: dict[Gap, str] = {
     "client_stall": "Times are unknown for {}: the client was stalled while they were in flight.",
     "no_cached_count": "Cache reuse is unknown for {}: the server gave no cached count, or one above the prompt.",
 }
+_MODE_LABELS = {"sim": "Simulated", "live": "Live", "imported": "Imported"}
 _STATISTICS: tuple[Statistic, ...] = ("mean", "p50", "p90", "p99", "max")
 _CLIENT_BOUND_LATENESS_MS = 10
 _PLAYS_NAMED = 3
@@ -63,7 +64,7 @@ class Summary(Displayable):
 
     @property
     def title(self) -> str:
-        return f"{'Simulated' if self.manifest.mode == 'sim' else 'Live'} run in {self.folder}"
+        return f"{_MODE_LABELS[self.manifest.mode]} run in {self.folder}"
 
     def spreads(self) -> Table:
         measured = self.manifest.metrics
@@ -163,7 +164,7 @@ class Summary(Displayable):
         if duration_s and manifest.complete and not manifest.cut_off:
             ended = format_duration(measured["duration_s"])
             yield f"--duration-s {duration_s:g} was not reached: the plays ran out after {ended}. Add --repeat."
-        if (measured["floor_gated_share"] or 0) > FLOOR_BOUND_SHARE:
+        if manifest.mode != "imported" and (measured["floor_gated_share"] or 0) > FLOOR_BOUND_SHARE:
             yield "The recording sets the pace, not the server. To let the server set it, use --floors roots."
         lateness = measured["lateness_ms"]
         if manifest.mode == "live" and lateness and lateness["p99"] > _CLIENT_BOUND_LATENESS_MS:

@@ -13,7 +13,7 @@ from graphcore.record import Record, Status
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 PROMPT_PARTS: tuple[PromptPart, ...] = get_args(PromptPart)
-_COLUMNS = ("lane", "due_perf_ns", "usage_prompt_tokens", "usage_cached_tokens", *TIMING_FIELDS)
+_COLUMNS = ("lane", "replica", "due_perf_ns", "usage_prompt_tokens", "usage_cached_tokens", *TIMING_FIELDS)
 _BATCHING_TOTALS = (*PROMPT_PARTS, "queued_ns", "preemptions")
 _STATUS_CODES = {status: code for code, status in enumerate(STATUSES)}
 _NO_RECORD = -1

@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 import msgspec
 
-from dagreplay.runs.graph_file import write_graph
 from dagreplay.runs.integrity import extended, results_crc32
 from dagreplay.runs.layout import APPENDED_FILES, GRAPH, MANIFEST, RECORDS, FileSum, Manifest, Mode, Opening
 from dagreplay.runs.tally import RecordBuffer, Tally
@@ -20,6 +19,7 @@ from dagreplay.support.interrupts import Signalled
 from dagreplay.support.output import create, replacing
 from dagreplay.support.ownership import RUN_FILES, OutputFolder
 from dagreplay.support.version import VERSION
+from dagreplay.traces.graph_file import write_graph
 from dagreplay.traces.trace import Trace
 from graphcore.errors import InputError, RunError
 from graphcore.options import Ending, ReplayOptions
@@ -103,6 +103,9 @@ class RunWriter(RecordBuffer):
             cautions=self._trace.cautions(replay.lanes),
         )
         self._write_manifest(self._opening)
+
+    def caution(self, text: str) -> None:
+        self._opening.cautions.append(text)
 
     def append(self, name: str, rows: Iterable[object]) -> None:
         lines = _encode_lines(rows)

@@ -13,7 +13,7 @@ import msgspec
 from dagreplay.support.basics import PathLike
 from graphcore.declaring import declared
 from graphcore.errors import InputError
-from sim.config import Batching, ClientDelays, RouterName, ServerConfig, Step
+from sim.config import ROUTER_NAMES, Batching, ClientDelays, Fitted, ServerConfig, Step
 from sim.latency import LatencyModel
 from sim.presets import DEFAULT_PRESET, PRESETS
 from sim.scenario import Scenario
@@ -23,7 +23,7 @@ ServerLike: TypeAlias = PathLike | Mapping[str, Any] | LatencyModel | None
 Settings: TypeAlias = Mapping[str, Any]
 
 _MODELS: dict[str, type[ServerConfig]] = {model.__struct_config__.tag: model for model in get_args(ServerConfig)}
-_SECTIONS = {"step": Step, "client": ClientDelays}
+_SECTIONS = {"step": Step, "client": ClientDelays, "fitted": Fitted}
 
 
 def load_scenario(server: ServerLike, settings: Settings | None = None, *, option: str = "--set") -> Scenario:
@@ -41,6 +41,13 @@ def load_scenario(server: ServerLike, settings: Settings | None = None, *, optio
     if isinstance(config, Batching) and name in PRESETS and "kv_blocks" not in changes:
         config = _with_same_memory(config, PRESETS[name].config.block_tokens)
     return Scenario(config, router, latency)
+
+
+def named_keys(server: ServerLike, settings: Settings | None) -> set[str]:
+    """The keys that the user's file or settings give a value. A preset gives only its memory."""
+    name, base = ("", {}) if server is None or callable(server) else _base_keys(server)
+    base = {"kv_blocks": 0, "block_tokens": 0} if name in PRESETS else base
+    return {*base, *dict(_flattened(settings or {}))}
 
 
 def _with_same_memory(config: Batching, preset_block_tokens: int) -> Batching:
@@ -112,7 +119,7 @@ def _checked(keys: dict[str, Any], place_of: Callable[[str], str]) -> ServerConf
             msgspec.convert({section: {inner: value}} if section else {inner: value}, model, strict=False)
         except msgspec.ValidationError as error:
             expected = re.sub(r" - at .*|`", "", str(error))
-            expected = f"Use one of: {', '.join(get_args(RouterName))}" if key == "router" else expected
+            expected = f"Use one of: {', '.join(ROUTER_NAMES)}" if key == "router" else expected
             faults.append(f"{place_of(key)}: {key} cannot be {value!r}. {expected}.")
         (table.setdefault(section, {}) if section else table)[inner] = value
     if faults:

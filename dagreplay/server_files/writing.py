@@ -34,4 +34,9 @@ def describe(scenario: Scenario) -> dict[str, Any]:
 
 
 def to_toml(config: Batching) -> str:
-    return tomli_w.dumps(msgspec.to_builtins(config))
+    return tomli_w.dumps(_without_nulls(msgspec.to_builtins(config)))
+
+
+def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML has no null, so a key without a value is left out."""
+    return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in table.items() if v is not None}

@@ -16,7 +16,6 @@ from live.alarm import NEVER_NS, Alarm
 from sim.clock import DISPATCH, Clock
 from sim.config import Batching
 from sim.scenario import Scenario
-from sim.server import TokenSource
 
 _HAND_OVER_NS = 4_000_000
 _TOKEN_TICK_S = 0.001
@@ -28,15 +27,14 @@ _ID_MASK = 2**64 - 1
 class Generation:
     record: Record
     changed: asyncio.Event = attrs.Factory(asyncio.Event)
-    reply: TokenSource | None = None
     tokens: int = 0
     over: bool = False
 
 
 class PacedModel:
-    """In the model, a request that a completion releases joins the very next step. Over HTTP it would
-    come a moment too late and wait a whole step. So the model's clock pauses briefly at each completion,
-    counts what arrives meanwhile as of that instant, and then catches up.
+    """In a model with no front-end delay, a request that a completion releases joins the very next plan.
+    Over HTTP it would come a moment too late and wait a whole step. So such a model's clock pauses briefly
+    at each completion, counts what arrives meanwhile as of that instant, and then catches up.
     """
 
     def __init__(self, scenario: Scenario) -> None:
@@ -47,7 +45,7 @@ class PacedModel:
         self._arriving: dict[int, Position] = {}
         self._indexes = count()
         self._clock = Clock(perf_counter_ns())
-        self._server = scenario.start(self, self._clock, self._finish)
+        self._server = scenario.start(self, {}, self._clock, self._finish)
         self._open: dict[int, Generation] = {}  # By the id of the record.
         self._alarm = Alarm(self._advance)
         self._paused_until_ns = 0
@@ -73,22 +71,19 @@ class PacedModel:
         self._advance()
         release = Release(index, request, generation.record)
         if self._paused_until_ns:
-            self._dispatch(release)
+            self._server.submit(release)
         else:
-            self._clock.call_at(perf_counter_ns(), DISPATCH, self._dispatch, release)
+            self._clock.call_at(perf_counter_ns(), DISPATCH, self._server.submit, release)
         self._advance()
         if not self._ticking:
             self._tick()
         return generation
 
-    def _dispatch(self, release: Release) -> None:
-        self._open[id(release.record)].reply = self._server.submit(release)
-
     def _finish(self, record: Record) -> None:
         generation = self._open.pop(id(record))
         generation.tokens, generation.over = record.usage_completion_tokens or generation.tokens, True
         generation.changed.set()
-        if self._batching:
+        if self._batching and not (self._batching.frontend_ms or self._batching.frontend_token_ms):
             self._clock.call_at(self._clock.now_ns, DISPATCH, self._pause, self._clock.now_ns + _HAND_OVER_NS)
 
     def _pause(self, until_ns: int) -> None:
@@ -104,9 +99,9 @@ class PacedModel:
 
     def _tick(self) -> None:
         """The model jumps over decode steps, so the tokens in between are found by asking."""
-        now_ns = perf_counter_ns()
-        for generation in self._open.values():
-            if generation.reply and (tokens := generation.reply.tokens_by(now_ns)) > generation.tokens:
+        self._advance()
+        for record, tokens, _, _ in self._server.unfinished(perf_counter_ns()):
+            if tokens > (generation := self._open[id(record)]).tokens:
                 generation.tokens = tokens
                 generation.changed.set()
         self._ticking = bool(self._open)

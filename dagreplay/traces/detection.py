@@ -9,8 +9,10 @@ from itertools import islice
 import attrs
 
 from dagreplay.traces.files import TraceFile
+from dagreplay.traces.formats.request_table import REQUIRED_COLUMNS
 from dagreplay.traces.reading import Reading, RowError
 from dagreplay.traces.schema import given_fields
+from dagreplay.traces.tables import find_header
 from graphcore.errors import InputError
 from graphcore.graph import Graph
 
@@ -44,12 +46,13 @@ CODEX = Format("Codex", "agent_logs.codex:read", merges_files=True, is_agent_log
 TRACELAB = Format("TraceLab", "tracelab:read", merges_files=True)
 OPENTELEMETRY = Format("OpenTelemetry", "otel.reader:read", merges_files=True)
 BAILIAN = Format("Bailian", "bailian:read")
+REQUEST_TABLE = Format("request table", "request_table:read")
 BRANCH_LOG = Format("branch log", "recordings.branch_log:read", merges_files=True)
 JOURNAL = Format("journal", "recordings.journal_reader:read")
 
 _CONVERT = "Convert it to agentic Mooncake v2 (see docs/formats.md)."
 _UNPACK = "Unpack it first; only gzip is read directly."
-_RUN_FILE = ("part of a run folder", "Pass the trace that the run replayed.")
+_RUN_FILE = ("part of a run folder", "Pass the folder itself.")
 _LITERAL_PROMPTS = ("a file of literal prompts", "Write them as a branch log.")
 _REFUSED_HEADS = {
     rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.": ("UTF-16 text", "Save it as UTF-8."),
@@ -84,18 +87,23 @@ _BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
         ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record."),
     ),
     *((key, OPENTELEMETRY) for key in ("resourceSpans", "resource_spans", "resourceLogs", "resourceMetrics")),
-    ("metadata metrics", ("an AIPerf result file", "Pass the trace that AIPerf replayed.")),
+    ("metadata metrics", ("an AIPerf result file", "Make it a run folder with dagreplay import.")),
     ("aiperf_version", ("an AIPerf summary", "Pass the trace that AIPerf replayed.")),
     *((key, _LITERAL_PROMPTS) for key in ("text_input", "messages", "payload")),
     ("output_length", MOONCAKE),
 ]
 _WAITS = re.compile(r'"wait_for"\s*:\s*\[|"tool_wait_ms"\s*:\s*"?[0.]*[1-9]')
-_HEAD_BYTES = 2048
+_HEAD_BYTES, _TABLE_HEAD_BYTES = 2048, 8192
 _OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{.*"requests"\s*:\s*\[\s*\{\s*"t"\s*:', re.DOTALL)
 _CODEX_TYPES = (b'"session_meta"', b'"turn_context"', b'"response_item"', b'"event_msg"', b'"compacted"')
 _ROWS_SEARCHED_FOR_A_LOG = 20
 _AROUND_SPANS = ("spans", "batches", "data", "trace", "result", "attributes")
 _HAS_A_SPAN = re.compile(r'"span(?:Id|ID|_id)"\s*:')
+
+
+def is_request_table(file: TraceFile) -> bool:
+    lines = file.head(_TABLE_HEAD_BYTES).decode(errors="replace").splitlines()
+    return not "".join(lines).lstrip("\ufeff \t").startswith(("{", "[")) and bool(find_header(lines, REQUIRED_COLUMNS))
 
 
 def detect(file: TraceFile) -> Format:
@@ -108,6 +116,8 @@ def detect(file: TraceFile) -> Format:
     for pattern, refusal in _REFUSED_HEADS.items():
         if re.match(pattern, head, re.DOTALL):
             raise _refused(file.name, *refusal)
+    if is_request_table(file):
+        return REQUEST_TABLE
     documents = file.documents(glance=True)
     line, text = next(documents, (0, ""))
     if not text:

@@ -88,6 +88,16 @@ class TraceFile:
         with self._open() as (_, content):
             return content.read(size)
 
+    def text(self) -> str:
+        """The whole file, for formats that are not cut into documents."""
+        content = self.head(MAX_DOCUMENT_CHARS)
+        if len(content) == MAX_DOCUMENT_CHARS:
+            raise InputError(f"{self.name}: is over {MAX_DOCUMENT_CHARS >> 20} MiB. Split it.")
+        try:
+            return content.decode("utf-8-sig")
+        except UnicodeError:
+            raise InputError(f"{self.name}: is not UTF-8. Save it as UTF-8.") from None
+
     def documents(self, *, glance: bool = False) -> Iterator[Document]:
         """One for each line of JSONL. Indented JSON, and an array of rows, are cut up likewise.
 

@@ -10,11 +10,14 @@ import attrs
 from dagreplay.support.basics import PathLike, log
 from dagreplay.support.collector import collector_paused
 from dagreplay.support.keywords import with_keywords
+from dagreplay.support.ownership import RUN_FILES, kind_of
+from dagreplay.traces.graph_file import read_replayed
 from dagreplay.traces.inputs import PATH_NOT_KEPT, Source, read_inputs
 from dagreplay.traces.reading import Pause, Reading, ReadOptions
 from graphcore.declaring import stored_as
 from graphcore.errors import InputError, UnreplayableBranchError
 from graphcore.graph import Graph
+from graphcore.options import ReplayOptions
 from graphcore.transforms import TraceOptions, apply_options, combined
 from graphcore.wording import counted
 
@@ -36,6 +39,8 @@ class Trace:
     """The doubts that were not logged, since the summary says them."""
     pauses: Mapping[str, Pause] = attrs.Factory(dict)
     """By request id as it was read: what the agent waited for before that request, where the format says."""
+    replayed_with: ReplayOptions = attrs.Factory(ReplayOptions)
+    """For a run folder, the run's own load."""
 
     @with_keywords
     def transform(self, *, step: TraceOptions) -> "Trace":
@@ -55,6 +60,11 @@ class Trace:
         """Everything that shaped it, for run.json: the effect of all steps together, and each if there were several."""
         steps = {"transforms": [attrs.asdict(step) for step in self.transforms]} if len(self.transforms) > 1 else {}
         return {**attrs.asdict(self.read_options), **attrs.asdict(combined(self.transforms)), **steps}
+
+    def replay_options(self, given: ReplayOptions) -> ReplayOptions:
+        """A run folder is replayed on its own lanes and for its own duration, unless others are given."""
+        own = self.replayed_with
+        return attrs.evolve(given, lanes=given.lanes or own.lanes, duration_s=given.duration_s or own.duration_s)
 
     def cautions(self, lanes: int | None) -> list[str]:
         """What the summary of a replay on these lanes should open with."""
@@ -99,7 +109,29 @@ def loaded_without_summary(trace: TraceLike, shaping: TraceOptions, read_options
     return loaded
 
 
+def _run_folder(trace: TraceLike) -> Path | None:
+    paths = [] if isinstance(trace, Trace) else [trace] if isinstance(trace, str | os.PathLike) else list(trace)
+    folders = [folder for path in paths if kind_of(folder := Path(path).expanduser()) == "run"]
+    if folders and len(paths) > 1:
+        raise InputError(f"{folders[0]} is a run folder, which is replayed alone. Convert it to mix it with others.")
+    return next(iter(folders), None)
+
+
+def _replayed_in(folder: Path) -> Trace:
+    graph, options = read_replayed(folder)
+    return Trace(
+        graph,
+        [Source(str(folder), "run folder")],
+        stored_as(ReadOptions, options),
+        stored_transforms(options),
+        files=tuple(folder.absolute() / name for name in RUN_FILES),
+        replayed_with=stored_as(ReplayOptions, options),
+    )
+
+
 def loaded_trace(trace: TraceLike, shaping: TraceOptions, read_options: ReadOptions) -> Trace:
+    if folder := _run_folder(trace):
+        trace = _replayed_in(folder)
     if not isinstance(trace, Trace):
         paths = [trace] if isinstance(trace, str | os.PathLike) else trace
         trace = _read(

@@ -112,6 +112,12 @@ class BlockCache:
         lease.depth = reached
         return present
 
+    def publish(self, lease: Lease, depth: int) -> None:
+        """Like `hold`, for blocks that the request has computed. One that was already cached frees the new one."""
+        if depth > lease.depth:
+            duplicates = self.hold(lease, depth)
+            self.free += duplicates
+
     def _take(self, copy: Copy, depth: int) -> None:
         if copy.cached > copy.held:
             self.evictable -= min(depth, copy.cached) - copy.held

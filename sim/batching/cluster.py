@@ -1,55 +1,74 @@
 """The batching model as the driver sees it: routes each request, and fills in its record."""
 
+from collections.abc import Iterator
+from functools import partial
+
 from graphcore.engine import Release
 from graphcore.record import Record
-from sim.batching.cache import BlockPath, Lease, Segment
+from sim.batching.cache import BlockPath, Segment
+from sim.batching.costs import StepCosts
 from sim.batching.fleet import Fleet
-from sim.batching.replica import Replica
+from sim.batching.policies import POLICIES
+from sim.batching.replica import Replica, StretchLog
+from sim.batching.request import ServedRequest
 from sim.batching.routers import ROUTERS, CustomRouter, custom
-from sim.batching.sequence import Sequence
 from sim.clock import STEP_END, Clock
 from sim.config import Batching
-from sim.server import Finish, Prompts, succeed
+from sim.server import Finish, Prompts, RepeatedReplies, Unfinished, succeed
 
 
 class Cluster:
     def __init__(
-        self, config: Batching, prompts: Prompts, clock: Clock, finish: Finish, router: CustomRouter | None = None
+        self,
+        config: Batching,
+        prompts: Prompts,
+        replies: RepeatedReplies,
+        clock: Clock,
+        finish: Finish,
+        router: CustomRouter | None = None,
+        log: StretchLog | None = None,
     ) -> None:
-        self._config, self._prompts, self._clock, self._finish = config, prompts, clock, finish
+        self._config, self._prompts, self._replies, self._clock, self._finish = config, prompts, replies, clock, finish
         self._largest_tokens = config.largest_request_tokens
         self._segments: dict[int, Segment] = {}
         self._fleet = fleet = Fleet(config.replicas, config.block_tokens)
-        fleet.replicas += (
-            Replica(number, config, clock, self._explain_prompt, self._succeed, fleet.prefilling)
-            for number in range(config.replicas)
-        )
+        costs = StepCosts(config.step)
+        for number in range(config.replicas):
+            scheduler = POLICIES[config.scheduler](number, config, self._explain_prompt)
+            fleet.replicas.append(
+                Replica(number, config, clock, scheduler, costs, self._succeed, fleet.prefilling, log)
+            )
         self._route = custom(router, fleet) if router else ROUTERS[config.router](config, fleet)
 
-    def submit(self, release: Release) -> Sequence:
-        request, now_ns, fleet = release.request, self._clock.now_ns, self._fleet
-        prompt = request.input_length
-        lease = Lease(self._path(release.index, prompt))
-        sequence = Sequence(release, lease, prompt, prompt + request.output_length, prompt, now_ns)
-        number = release.record.replica = self._route(sequence, now_ns)
-        if sequence.final_length > self._largest_tokens:
-            self._clock.call_at(now_ns, STEP_END, self._refuse, sequence)
+    def submit(self, release: Release) -> None:
+        now_ns, fleet, prompt = self._clock.now_ns, self._fleet, release.request.input_length
+        # The next turn's prompt holds this one and its reply, so its blocks are the ones that both will use.
+        index, reply_tokens = self._replies.get(release.index) or (release.index, 0)
+        request = ServedRequest(release, self._path(index, prompt))
+        if reply_tokens:
+            request.shared_length += reply_tokens
+            request.reply_path = partial(self._path, index, request.shared_length)
+        number = release.record.replica = self._route(request, now_ns)
+        if request.final_length > self._largest_tokens:
+            self._clock.call_at(now_ns, STEP_END, self._refuse, request)
         else:
             fleet.requests[number] += 1
             fleet.prompt_tokens[number] += prompt
-            fleet.replicas[number].submit(sequence, now_ns)
-        return sequence
+            fleet.replicas[number].submit(request, now_ns)
 
-    def stamp_progress(self) -> None:
+    def unfinished(self, now_ns: int) -> Iterator[Unfinished]:
         for replica in self._fleet.replicas:
-            replica.stamp_progress(self._clock.now_ns)
+            for request in replica.unfinished():
+                record, (tokens, last_token_ns) = request.release.record, replica.progress(request, now_ns)
+                times_ns = (record.first_token_perf_ns, last_token_ns) if tokens else (None, None)
+                yield Unfinished(record, tokens, *times_ns)
 
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         rows: list[tuple[int, ...]] = []
         for replica, requests in zip(self._fleet.replicas, self._fleet.requests, strict=True):
             if requests:
                 replica.catch_up(now_ns)
-            cache, waiting = replica.cache, len(replica.waiting)
+            cache, waiting = replica.cache, replica.waiting
             held = self._config.kv_blocks - cache.free - cache.evictable
             rows.append((now_ns, replica.number, requests - waiting, waiting, held, cache.evictable, cache.host_used))
         return rows
@@ -70,40 +89,40 @@ class Cluster:
                 reached = end
         return path
 
-    def _explain_prompt(self, replica: Replica, sequence: Sequence, cached: int, stored: int) -> None:
+    def _explain_prompt(self, number: int, request: ServedRequest, cached: int, stored: int) -> None:
         """Says why each part of the prompt is, or is not, a hit."""
-        block_tokens, path, record = self._config.block_tokens, sequence.lease.path, sequence.release.record
+        block_tokens, path, record = self._config.block_tokens, request.lease.path, request.release.record
         if self._fleet.prefilling:
-            self._fleet.refresh_growth(self._clock.now_ns, replica.number)
+            self._fleet.refresh_growth(self._clock.now_ns, number)
         seen = 0
         for segment, end in path:
             if segment.seen < end:
                 seen = segment.seen
                 break
             seen = end
-        seen = min(seen, (sequence.prompt_length - 1) // block_tokens)
+        seen = min(seen, (request.prompt_length - 1) // block_tokens)
         anywhere = stored
         if seen > stored:
-            anywhere = self._fleet.deepest_elsewhere(replica.number, path, stored, seen, self._clock.now_ns)
+            anywhere = self._fleet.deepest_elsewhere(number, path, stored, seen, self._clock.now_ns)
         record.usage_cached_tokens = stored * block_tokens
         record.device_hit_tokens = cached * block_tokens
         record.host_hit_tokens = (stored - cached) * block_tokens
         record.other_replica_tokens = (anywhere - stored) * block_tokens
         record.evicted_tokens = (seen - anywhere) * block_tokens
-        record.unseen_tokens = sequence.prompt_length - seen * block_tokens
+        record.unseen_tokens = request.prompt_length - seen * block_tokens
 
-    def _succeed(self, replica: Replica, sequence: Sequence, now_ns: int) -> None:
-        self._fleet.requests[replica.number] -= 1
-        self._fleet.prompt_tokens[replica.number] -= sequence.prompt_length
-        record = sequence.release.record
-        succeed(record, sequence.release.request, now_ns)
-        record.end_perf_ns, record.preemptions = now_ns, sequence.preemptions
-        record.queued_ns, record.requeued_ns = sequence.queued_ns, sequence.requeued_ns
+    def _succeed(self, number: int, request: ServedRequest, now_ns: int) -> None:
+        self._fleet.requests[number] -= 1
+        self._fleet.prompt_tokens[number] -= request.prompt_length
+        record = request.release.record
+        succeed(record, request.release.request, now_ns)
+        record.end_perf_ns, record.preemptions = now_ns, request.preemptions
+        record.queued_ns, record.requeued_ns = request.queued_ns, request.requeued_ns
         self._finish(record)
 
-    def _refuse(self, sequence: Sequence) -> None:
-        record: Record = sequence.release.record
-        limit = "context" if sequence.final_length > self._config.context_tokens else "KV pool"
+    def _refuse(self, request: ServedRequest) -> None:
+        record: Record = request.release.record
+        limit = "context" if request.final_length > self._config.context_tokens else "KV pool"
         record.status, record.end_perf_ns = "error", self._clock.now_ns
-        record.error = f"needs {sequence.final_length} tokens, which is more than the server's {limit} holds"
+        record.error = f"needs {request.final_length} tokens, which is more than the server's {limit} holds"
         self._finish(record)

@@ -7,7 +7,7 @@ any number of future steps have closed answers.
 from bisect import bisect_left, insort
 from heapq import heapify, heappop, heappush
 
-from sim.batching.sequence import Sequence
+from sim.batching.request import ServedRequest
 
 NO_STEP = 2**62
 
@@ -22,42 +22,42 @@ class Decoders:
         self._offset_sum = 0
         self._block_tokens = block_tokens
         self._phases: list[int] = []  # Each takes a block in the steps equal to its phase, modulo the block size.
-        self._by_last_step: list[tuple[int, int, Sequence]] = []
-        self._by_admission: dict[Sequence, None] = {}
-        self._admissions = 0
+        self._by_last_step: list[tuple[int, int, ServedRequest]] = []
+        self._by_admission: dict[ServedRequest, None] = {}
 
-    def add(self, sequence: Sequence) -> None:
-        sequence.step_offset = offset = sequence.computed - self.step
+    def add(self, request: ServedRequest) -> None:
+        request.step_offset = offset = request.computed - self.step
         self.count += 1
-        self._admissions += 1
         self._offset_sum += offset
         insort(self._phases, -offset % self._block_tokens)
-        self._by_admission[sequence] = None
-        heappush(self._by_last_step, (sequence.final_length - 1 - offset, self._admissions, sequence))
+        self._by_admission[request] = None
+        heappush(self._by_last_step, (request.final_length - 1 - offset, request.admission, request))
         self.finish_step = self._by_last_step[0][0]
 
-    def pop_finished(self) -> Sequence:
+    def pop_finished(self) -> ServedRequest:
         return self._remove(heappop(self._by_last_step)[2])
 
-    def pop_newest(self) -> Sequence:
-        sequence = next(reversed(self._by_admission))
-        self._by_last_step = [entry for entry in self._by_last_step if entry[2] is not sequence]
-        heapify(self._by_last_step)
-        return self._remove(sequence)
+    def newest(self) -> ServedRequest:
+        return next(reversed(self._by_admission))
 
-    def _remove(self, sequence: Sequence) -> Sequence:
-        offset = sequence.step_offset
+    def remove(self, request: ServedRequest) -> None:
+        self._by_last_step = [entry for entry in self._by_last_step if entry[2] is not request]
+        heapify(self._by_last_step)
+        self._remove(request)
+
+    def _remove(self, request: ServedRequest) -> ServedRequest:
+        offset = request.step_offset
         assert offset is not None
         self.count -= 1
         self._offset_sum -= offset
         del self._phases[bisect_left(self._phases, -offset % self._block_tokens)]
-        del self._by_admission[sequence]
+        del self._by_admission[request]
         self.finish_step = self._by_last_step[0][0] if self.count else NO_STEP
-        sequence.step_offset, sequence.computed = None, offset + self.step
-        sequence.length = sequence.computed + 1
-        return sequence
+        request.step_offset, request.computed = None, offset + self.step
+        request.length = request.computed + 1
+        return request
 
-    def in_admission_order(self) -> list[Sequence]:
+    def in_admission_order(self) -> list[ServedRequest]:
         return list(self._by_admission)
 
     def total_length(self) -> int:

@@ -1,26 +1,30 @@
-"""One replica's scheduler.
+"""One replica on the clock. It skips ahead, so its cost follows events and not steps.
 
-Running requests are the decoders and at most one more, the newest, whose prefill is under way: a
-prefill that does not finish uses up the step's budget, so nothing is admitted behind it.
+While the batch stays the same, step times form an arithmetic series. So the scheduler plans one step,
+says how often that could repeat, and the replica sets one timer for the whole *stretch*. The blocks of
+the later steps are taken only when someone looks (`catch_up`). An arrival cuts the stretch short.
 
-While that batch stays the same, step times form an arithmetic series. The replica therefore plans a
-*stretch* of steps up to the next finish or block shortage, and sets one timer. The first step's
-blocks are taken at once and the others' when someone looks (`catch_up`). An arrival cuts the
-stretch at the end of the step in progress.
+A step is planned when the one before it ends or, with async scheduling, when that one starts:
+
+    steps   |--- 1 ---|--- 2 ---|--- 3 ---|
+    plain   plan 1    plan 2    plan 3
+    async   plan 1, 2 plan 3    plan 4
 """
 
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from heapq import heappop, heappush
 
 from simpy import Event
 
-from sim.batching.cache import BlockCache, Segment
-from sim.batching.decoders import Decoders
-from sim.batching.sequence import Sequence
-from sim.batching.step_time import FS_PER_NS, StepCosts, steps_within
+from graphcore.units import NS_PER_MS
+from sim.batching.costs import FS_PER_NS, StepCosts, Work, steps_within
+from sim.batching.request import ServedRequest
+from sim.batching.scheduler import Scheduler
 from sim.clock import STEP_END, STEP_START, Clock, cancel
 from sim.config import Batching
+
+StretchLog = Callable[[int, int, int, int, Work], None]
+"""Takes a replica's number, a stretch's start and end in nanoseconds, its steps, and the work of the first."""
 
 
 class Replica:
@@ -29,263 +33,180 @@ class Replica:
         number: int,
         config: Batching,
         clock: Clock,
-        on_first_admission: Callable[["Replica", Sequence, int, int], None],
-        on_finish: Callable[["Replica", Sequence, int], None],
+        scheduler: Scheduler,
+        costs: StepCosts,
+        on_finish: Callable[[int, ServedRequest, int], None],
         prefilling: dict["Replica", None],
+        log: StretchLog | None = None,
     ) -> None:
-        self.number = number
-        self.cache = BlockCache(number, config.kv_blocks, config.host_blocks)
-        self.waiting: deque[Sequence] = deque()
-        self._config = config
-        self._block_tokens = config.block_tokens
-        self._costs = StepCosts(config)
-        self._clock = clock
-        self._end_phase = STEP_END + number
-        self._on_first_admission = on_first_admission
-        self._on_finish = on_finish
+        self.number, self.scheduler, self.cache = number, scheduler, scheduler.cache
+        self._clock, self._costs, self._on_finish, self._log = clock, costs, on_finish, log
         self._prefilling = prefilling  # The cluster's replicas whose caches grow between events.
-        self._decoders = Decoders(config.block_tokens)
-        self._partial: Sequence | None = None
-        self._emitting: list[Sequence] = []  # Computed to their length in this step.
-        self._idle = True
-        # The stretch under way.
-        self._start_fs = self._first_fs = self._growth_fs = self._end_fs = self._end_ns = 0
-        self._steps = self._applied = self._chunk_tokens = 0
-        self._timer: Event
-        # The work of the step being planned.
-        self._budget = self._prompt_tokens = self._extra_fs = 0
-        self._emits_without_prompt = False
+        self._lead_steps = int(config.async_scheduling)
+        self._frontend_ns = config.frontend_ms * NS_PER_MS
+        self._frontend_token_ns = config.frontend_token_ms * NS_PER_MS
+        self._arriving: list[tuple[int, int, ServedRequest]] = []  # In the front end, by when they leave it.
+        self._arrivals = 0
+        # The stretch under way, if `_steps` is not 0. `_planned` of its steps have taken their blocks.
+        self._start_fs = self._first_fs = self._growth_fs = self._end_fs = 0
+        self._steps = self._planned = self._planned_at_ns = 0
+        self._timer: Event | None = None
+        self._timer_ns = 0
 
-    def submit(self, sequence: Sequence, now_ns: int) -> None:
-        sequence.replica = self
-        self.waiting.append(sequence)
-        if self._idle:
-            self._idle = False
-            self._start_fs = now_ns * FS_PER_NS
-            self._clock.call_at(now_ns, STEP_START + self.number, self._start_stretch, now_ns)
-        elif self._applied < self._steps and len(self.waiting) == 1 and not self._chunk_tokens:
-            # A step that ends at this very instant is the last before the arrival.
-            steps = max(self._applied, self._steps_done_by(now_ns - 1) + 1)
-            if steps < self._steps:
-                self._steps = steps
-                cancel(self._timer)
-                self._set_timer()
+    @property
+    def waiting(self) -> int:
+        """The requests that it has and is not running."""
+        return len(self.scheduler.waiting) + len(self.scheduler.restoring) + len(self._arriving)
+
+    def submit(self, request: ServedRequest, now_ns: int) -> None:
+        waiting = self.scheduler.waiting
+        is_next = not waiting
+        ready_ns = now_ns + round(self._frontend_ns + self._frontend_token_ns * request.prompt_length)
+        request.queued_at_ns = ready_ns
+        if ready_ns > now_ns or self._arriving:
+            self._arrivals += 1
+            heappush(self._arriving, (ready_ns, self._arrivals, request))
+        else:
+            waiting.append(request)
+        if is_next:
+            self._plan_by(ready_ns)
 
     def catch_up(self, now_ns: int) -> None:
-        """Take the blocks of every step that started before now."""
-        if self._applied < self._steps:
-            steps = min(self._steps, self._steps_done_by(now_ns - 1) + 1) - self._applied
-            if steps > 0:
-                self._apply(steps)
+        """Takes the blocks of every step that was planned before now."""
+        if self._planned < self._steps:
+            steps = min(self._steps, self._planned_before(now_ns))
+            if steps > self._planned:
+                self.scheduler.repeat(steps - self._planned)
+                self._planned = steps
 
-    def steps_ended_by(self, now_ns: int) -> int:
-        done = min(self._steps, self._steps_done_by(now_ns)) if self._steps else 0
-        return self._decoders.step - self._applied + done
+    def unfinished(self) -> Iterator[ServedRequest]:
+        scheduler = self.scheduler
+        yield from (*scheduler.decoders.in_admission_order(), *scheduler.emitting, *scheduler.finishing)
+        yield from (*scheduler.waiting, *filter(None, [scheduler.partial]))
+        yield from (request for _, request in scheduler.restoring)
+        yield from (request for _, _, request in self._arriving)
 
-    def stamp_progress(self, now_ns: int) -> None:
-        done = min(self._steps, self._steps_done_by(now_ns))
-        last_step_end_ns = -(-self._end_of_fs(done) // FS_PER_NS)
-        decoders = self._decoders.in_admission_order()
-        for sequence in decoders:
-            sequence.release.record.last_token_perf_ns = last_step_end_ns
-        for sequence in (*decoders, *self._emitting, *self.waiting, *filter(None, [self._partial])):
-            sequence.release.record.streamed_tokens = sequence.tokens_by(now_ns) or None
+    def progress(self, request: ServedRequest, now_ns: int) -> tuple[int, int]:
+        """How many tokens an unfinished request has emitted, and when the last of them came."""
+        scheduler = self.scheduler
+        length, emitted_ns = min(request.length, request.final_length), request.emitted_ns
+        if request.step_offset is not None:
+            ran = scheduler.decoders_run and self._steps
+            done = min(self._steps, self._done_by(now_ns)) if ran else 0
+            length = request.step_offset + scheduler.decoders.step + 1 + (done - self._planned if ran else 0)
+            emitted_ns = -(-self._end_of_fs(done) // FS_PER_NS) if done else max(emitted_ns, scheduler.decoded_ns)
+        if emitted_ns > now_ns:  # The scheduler is a step ahead, and that step is still running.
+            length, emitted_ns = length - 1, self._planned_at_ns
+        return max(0, length - request.prompt_length), emitted_ns
 
     def _end_of_fs(self, steps: int) -> int:
         return self._start_fs + steps * self._first_fs + self._growth_fs * (steps * (steps - 1) // 2)
 
-    def _steps_done_by(self, at_ns: int) -> int:
+    def _done_by(self, at_ns: int) -> int:
         span_fs = at_ns * FS_PER_NS - self._start_fs
         return steps_within(self._first_fs, self._growth_fs, span_fs) if span_fs > 0 and self._first_fs else 0
 
-    def _start_stretch(self, now_ns: int) -> None:
-        decoders, cache, costs = self._decoders, self.cache, self._costs
-        self._prompt_tokens = self._extra_fs = self._chunk_tokens = 0
-        self._emits_without_prompt = preempted = False
-        if decoders.count:
-            blocks = decoders.blocks_for(1)
-            if blocks > cache.free + cache.evictable:
-                self._preempt_for_decoders(now_ns)
-                preempted = True
-            elif blocks:
-                cache.allocate(blocks)
-        count = decoders.count
-        self._budget = self._config.max_batched_tokens - count
-        if self._partial and not self._continue_partial(self._partial, now_ns):
-            preempted = True
-        if self.waiting and not preempted:
-            self._admit(now_ns)
-        tokens = self._config.max_batched_tokens - self._budget
-        first_fs = costs.base_fs + costs.token_fs * tokens + self._extra_fs
-        if self._prompt_tokens:
-            first_fs += costs.prefill_fs
-        if count or self._emits_without_prompt:
-            first_fs += costs.decode_fs + costs.context_fs * decoders.total_length()
-        self._first_fs, self._growth_fs = first_fs, costs.context_fs * count
-        decoders.step += 1
-        self._applied = self._steps = 1
-        if not (preempted or self._emitting):
-            self._steps += self._repeats(tokens - count)
-        self._set_timer()
+    def _planned_before(self, at_ns: int) -> int:
+        span_fs = (at_ns - 1) * FS_PER_NS - self._start_fs
+        if span_fs < 0 or not self._first_fs:
+            return 1
+        return 1 + self._lead_steps + steps_within(self._first_fs, self._growth_fs, span_fs)
 
-    def _repeats(self, chunk_tokens: int) -> int:
-        """How many more steps are like the one just planned."""
-        decoders, partial, costs = self._decoders, self._partial, self._costs
-        steps, available = decoders.finish_step - decoders.step, self.cache.free + self.cache.evictable
-        if partial is None:
-            if decoders.count * (steps // self._block_tokens + 1) <= available:  # A bound that nearly always holds.
-                return steps
-        elif self._extra_fs == costs.attention_fs * chunk_tokens * partial.computed:  # Nothing was restored.
-            steps = min(steps, (partial.prompt_length - 1 - partial.computed) // chunk_tokens)
-            if steps <= 0:
-                return 0
-            self._chunk_tokens = chunk_tokens
-            self._growth_fs += costs.attention_fs * chunk_tokens * chunk_tokens
-            self._prefilling[self] = None
+    def _plan_by(self, at_ns: int) -> None:
+        """Makes sure that the first step to be planned at or after this time is planned afresh."""
+        if not self._steps:
+            at_ns = max(at_ns, -(-self._end_fs // FS_PER_NS))
+            if self._timer is None or at_ns < self._timer_ns:
+                self._set_timer(at_ns, STEP_START, self._wake)
+        elif at_ns < self._timer_ns and self._planned < self._steps and not self.scheduler.chunk_tokens:
+            steps = max(self._planned, self._planned_before(at_ns))
+            if steps < self._steps:
+                self._set_stretch(steps)
+
+    def _set_timer(self, at_ns: int, phase: int, action: Callable[[object], None]) -> None:
+        if self._timer:
+            cancel(self._timer)
+        self._timer_ns, self._timer = at_ns, self._clock.call_at(at_ns, phase + self.number, action)
+
+    def _set_stretch(self, steps: int) -> None:
+        self._steps, self._end_fs = steps, self._end_of_fs(steps)
+        if self._lead_steps:
+            last_step_fs = self._first_fs + self._growth_fs * (steps - 1)
+            self._set_timer(-((last_step_fs - self._end_fs) // FS_PER_NS), STEP_START, self._plan_ahead)
         else:
-            return 0
-        if self._blocks_for(steps) <= available:
-            return steps
-        return bisect_right(range(steps), available, key=self._blocks_for) - 1
+            self._set_timer(-(-self._end_fs // FS_PER_NS), STEP_END, self._end_stretch)
 
-    def _blocks_for(self, steps: int) -> int:
-        blocks = self._decoders.blocks_for(steps)
-        return blocks + self._new_blocks(self._partial, steps * self._chunk_tokens) if self._partial else blocks
+    def _wake(self, _: object) -> None:
+        self._end_fs = self._timer_ns * FS_PER_NS
+        self._plan(None)
 
-    def _new_blocks(self, sequence: Sequence, tokens: int) -> int:
-        return -sequence.computed // self._block_tokens - -(sequence.computed + tokens) // self._block_tokens
-
-    def _apply(self, steps: int) -> None:
-        if blocks := self._decoders.blocks_for(steps):
-            self.cache.allocate(blocks)
-        if self._partial:
-            self._compute(self._partial, steps * self._chunk_tokens)
-        self._decoders.step += steps
-        self._applied += steps
-
-    def _compute(self, sequence: Sequence, tokens: int) -> None:
-        cache = self.cache
-        cache.allocate(self._new_blocks(sequence, tokens))
-        sequence.computed += tokens
-        # A block that was computed although it is cached is shared, which frees the new one.
-        duplicates = cache.hold(sequence.lease, sequence.computed // self._block_tokens)
-        cache.free += duplicates
-
-    def _schedule_chunk(self, sequence: Sequence) -> None:
-        before = sequence.computed
-        tokens = min(sequence.length - before, self._budget)
-        self._budget -= tokens
-        self._compute(sequence, tokens)
-        prompt_tokens = min(tokens, sequence.prompt_length - before)
-        if prompt_tokens > 0:
-            self._prompt_tokens += prompt_tokens
-            self._extra_fs += self._costs.attention_fs * prompt_tokens * (before + prompt_tokens)
-        if sequence.computed < sequence.length:
-            self._partial = sequence
+    def _plan(self, _: object) -> None:
+        scheduler, arriving, now_ns = self.scheduler, self._arriving, self._timer_ns
+        self._timer = None
+        while arriving and arriving[0][0] <= now_ns:
+            scheduler.waiting.append(heappop(arriving)[2])
+        work = scheduler.plan(now_ns)
+        next_ns = arriving[0][0] if arriving and not scheduler.waiting else None
+        if scheduler.restoring and (next_ns is None or scheduler.restoring[0][0] < next_ns):
+            next_ns = scheduler.restoring[0][0]
+        self._planned_at_ns = now_ns
+        if not work.tokens:
+            if scheduler.preempted:
+                next_ns = now_ns
+            if next_ns is not None:
+                self._plan_by(max(now_ns, next_ns))
             return
-        self._partial = None
-        self._emitting.append(sequence)
-        if prompt_tokens <= 0:
-            self._emits_without_prompt = True
-            self._extra_fs += self._costs.context_fs * sequence.length
+        steps, self._planned, self._start_fs = 1 + scheduler.repeats(), 1, self._end_fs
+        self._first_fs, self._growth_fs = self._costs.piece(work)
+        if scheduler.chunk_tokens:
+            self._prefilling[self] = None
+        elif next_ns is not None and steps > 1:
+            steps = min(steps, self._planned_before(next_ns))
+        self._set_stretch(steps)
 
-    def _continue_partial(self, partial: Sequence, now_ns: int) -> bool:
-        blocks = self._new_blocks(partial, min(partial.length - partial.computed, self._budget))
-        if blocks > self.cache.free + self.cache.evictable:
-            self._preempt_newest(now_ns)
-            return False
-        self._schedule_chunk(partial)
-        return True
-
-    def _admit(self, now_ns: int) -> None:
-        cache, waiting, block_tokens = self.cache, self.waiting, self._block_tokens
-        slots = self._config.max_sequences - self._decoders.count - len(self._emitting)
-        while waiting and self._budget and slots:
-            sequence = waiting[0]
-            held, cached, stored = cache.lookup(sequence.lease.path)
-            most = (sequence.length - 1) // block_tokens
-            if stored > most:
-                held, cached, stored = min(held, most), min(cached, most), most
-            if most + 1 - held > cache.free + cache.evictable:
-                return
-            waiting.popleft()
-            slots -= 1
-            sequence.queued_ns += now_ns - sequence.queued_at_ns
-            if not sequence.preemptions:
-                self._on_first_admission(self, sequence, cached, stored)
-            elif sequence.length > sequence.prompt_length:
-                sequence.requeued_ns += now_ns - sequence.queued_at_ns
-            if stored:
-                cache.hold(sequence.lease, stored)
-            if stored > cached:
-                cache.allocate(stored - cached)
-                self._extra_fs += self._costs.restore_block_fs * (stored - cached)
-            sequence.computed = stored * block_tokens
-            self._schedule_chunk(sequence)
-
-    def _preempt_for_decoders(self, now_ns: int) -> None:
-        cache, step = self.cache, self._decoders.step
-        for sequence in self._decoders.in_admission_order():
-            if sequence.step_offset is None or (sequence.step_offset + step) % self._block_tokens:
-                continue
-            while sequence.step_offset is not None and not cache.free + cache.evictable:
-                self._preempt_newest(now_ns)
-            if sequence.step_offset is not None:
-                cache.allocate(1)
-
-    def _preempt_newest(self, now_ns: int) -> None:
-        sequence = self._partial or self._decoders.pop_newest()
-        if sequence is not self._partial:
-            sequence.release.record.last_token_perf_ns = now_ns
-        self._partial = None
-        # Its own whole blocks join its path, so that it can hit them when it comes back.
-        path, whole = sequence.lease.path, sequence.computed // self._block_tokens
-        shared = sequence.prompt_length // self._block_tokens
-        if whole > (path[-1][1] if path else 0):
-            private = path.pop()[0] if path and path[-1][1] > shared else Segment(shared, shared, {})
-            path.append((private, whole))
-            self.cache.hold(sequence.lease, whole)
-        self._release(sequence)
-        sequence.computed, sequence.queued_at_ns = 0, now_ns
-        sequence.preemptions += 1
-        self.waiting.appendleft(sequence)
-
-    def _release(self, sequence: Sequence) -> None:
-        whole, rest = divmod(sequence.computed, self._block_tokens)
-        self.cache.release(sequence.lease, whole - sequence.lease.depth, rest > 0)
-
-    def _set_timer(self) -> None:
-        self._end_fs = self._end_of_fs(self._steps)
-        self._end_ns = -(-self._end_fs // FS_PER_NS)
-        self._timer = self._clock.call_at(self._end_ns, self._end_phase, self._end_stretch)
+    def _close_stretch(self) -> int:
+        """Returns the time at which it ends."""
+        scheduler, end_ns = self.scheduler, -(-self._end_fs // FS_PER_NS)
+        if self._planned < self._steps:
+            scheduler.repeat(self._steps - self._planned)
+        if scheduler.chunk_tokens:
+            del self._prefilling[self]
+        if self._log:
+            self._log(self.number, self._start_fs // FS_PER_NS, end_ns, self._steps, scheduler.work)
+        self._steps = self._planned = 0
+        scheduler.emit(end_ns)
+        return end_ns
 
     def _end_stretch(self, _: object) -> None:
-        decoders, now_ns = self._decoders, self._end_ns
-        if self._applied < self._steps:
-            self._apply(self._steps - self._applied)
-        if self._chunk_tokens:
-            del self._prefilling[self]
-        self._start_fs, self._steps, self._applied = self._end_fs, 0, 0
-        while decoders.finish_step == decoders.step:
-            self._release(finished := decoders.pop_finished())
-            self._on_finish(self, finished, now_ns)
-        if self._emitting:
-            self._emit(now_ns)
-        if not (decoders.count or self._partial or self.waiting):
-            self._idle = True
+        scheduler, now_ns = self.scheduler, self._close_stretch()
+        self._timer = None
+        if scheduler.finishing:
+            self._finish(now_ns)
+        has_work = scheduler.decoders.count or scheduler.partial or scheduler.waiting or scheduler.restoring
+        if not (has_work or (self._arriving and self._arriving[0][0] < now_ns)):
+            if self._arriving:
+                self._plan_by(self._arriving[0][0])
         elif self._clock.peek() > now_ns:  # Nothing else happens at this instant, so spare an event.
-            self._start_stretch(now_ns)
+            self._plan(None)
         else:
-            self._clock.call_at(now_ns, STEP_START + self.number, self._start_stretch, now_ns)
+            self._set_timer(now_ns, STEP_START, self._plan)
 
-    def _emit(self, now_ns: int) -> None:
-        for sequence in self._emitting:
-            if sequence.length == sequence.prompt_length < sequence.final_length:
-                sequence.release.record.first_token_perf_ns = now_ns
-            sequence.length += 1
-            if sequence.length < sequence.final_length:
-                self._decoders.add(sequence)
-            else:
-                self._release(sequence)
-                self._on_finish(self, sequence, now_ns)
-        self._emitting.clear()
+    def _plan_ahead(self, _: object) -> None:
+        """The stretch's last step has just started."""
+        end_ns = self._close_stretch()
+        if self.scheduler.finishing:
+            self._clock.call_at(end_ns, STEP_END + self.number, self._finish_ahead)
+        self._plan(None)
+
+    def _finish_ahead(self, _: object) -> None:
+        now_ns = self._clock.now_ns
+        self._finish(now_ns)
+        if self.scheduler.waiting:
+            self._plan_by(now_ns)
+
+    def _finish(self, now_ns: int) -> None:
+        scheduler = self.scheduler
+        finished, scheduler.finishing = scheduler.finishing, []
+        for request in finished:
+            scheduler.release(request)
+            self._on_finish(self.number, request, now_ns)

@@ -1,7 +1,6 @@
 """Which replica gets a request."""
 
-from collections.abc import Callable
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Callable, Sequence
 from itertools import count
 from numbers import Integral
 
@@ -11,16 +10,16 @@ from graphcore.errors import InputError
 from graphcore.graph import Request
 from graphcore.sticky import SessionHomes
 from sim.batching.fleet import Fleet
-from sim.batching.sequence import Sequence
+from sim.batching.request import ServedRequest
 from sim.config import Batching
 
-Router = Callable[[Sequence, int], int]
+Router = Callable[[ServedRequest, int], int]
 """From a request and the time to a replica's number."""
 
 
 @attrs.define
 class _Question:
-    sequence: Sequence
+    served: ServedRequest
     now_ns: int
 
 
@@ -39,7 +38,7 @@ class ReplicaView:
 
     @property
     def waiting(self) -> int:
-        return len(self._fleet.replicas[self.index].waiting)
+        return self._fleet.replicas[self.index].waiting
 
     @property
     def load_tokens(self) -> int:
@@ -49,27 +48,27 @@ class ReplicaView:
     @property
     def cached_tokens(self) -> int:
         """How much of this request's prompt the replica has, on its device or its host."""
-        path, now_ns = self._question.sequence.lease.path, self._question.now_ns
+        path, now_ns = self._question.served.lease.path, self._question.now_ns
         return self._fleet.stored_blocks(self.index, path, now_ns) * self._fleet.block_tokens
 
 
-CustomRouter = Callable[[Request, SequenceOf[ReplicaView]], int | ReplicaView]
+CustomRouter = Callable[[Request, Sequence[ReplicaView]], int | ReplicaView]
 
 
 def round_robin(config: Batching, fleet: Fleet) -> Router:
     turns = count()
-    return lambda sequence, now_ns: next(turns) % config.replicas
+    return lambda served, now_ns: next(turns) % config.replicas
 
 
 def least_loaded(config: Batching, fleet: Fleet) -> Router:
-    return lambda sequence, now_ns: fleet.requests.index(min(fleet.requests))
+    return lambda served, now_ns: fleet.requests.index(min(fleet.requests))
 
 
 def sticky_sessions(config: Batching, fleet: Fleet) -> Router:
     homes = SessionHomes(config.replicas)
 
-    def route(sequence: Sequence, now_ns: int) -> int:
-        record = sequence.release.record
+    def route(served: ServedRequest, now_ns: int) -> int:
+        record = served.release.record
         return homes.of(record.play_id, record.session_id)
 
     return route
@@ -79,11 +78,11 @@ def prefix_aware(config: Batching, fleet: Fleet) -> Router:
     """The replica with the least of: load in prompt tokens, weighted, minus tokens cached."""
     weight, block_tokens, loads = config.prefix_load_weight, config.block_tokens, fleet.prompt_tokens
 
-    def route(sequence: Sequence, now_ns: int) -> int:
+    def route(served: ServedRequest, now_ns: int) -> int:
         fleet.refresh_growth(now_ns)
         lightest = min(loads)
         best = (weight * lightest, lightest, loads.index(lightest))
-        for segment, end in reversed(sequence.lease.path):
+        for segment, end in reversed(served.lease.path):
             if weight * lightest - end * block_tokens > best[0]:
                 break
             # Stored depths are upper bounds, so only a replica that would win on its bound is brought up to date.
@@ -95,7 +94,7 @@ def prefix_aware(config: Batching, fleet: Fleet) -> Router:
                 if hope >= best:
                     break
                 _, load, number = hope
-                blocks = fleet.stored_blocks(number, sequence.lease.path, now_ns)
+                blocks = fleet.stored_blocks(number, served.lease.path, now_ns)
                 best = min(best, (weight * load - blocks * block_tokens, load, number))
         return best[2]
 
@@ -103,8 +102,8 @@ def prefix_aware(config: Batching, fleet: Fleet) -> Router:
 
 
 def custom(choose: CustomRouter, fleet: Fleet) -> Router:
-    def route(sequence: Sequence, now_ns: int) -> int:
-        question, request = _Question(sequence, now_ns), sequence.release.request
+    def route(served: ServedRequest, now_ns: int) -> int:
+        question, request = _Question(served, now_ns), served.release.request
         choice = choose(request, [ReplicaView(number, fleet, question) for number in range(len(fleet.replicas))])
         number = choice.index if isinstance(choice, ReplicaView) else choice
         if not (isinstance(number, Integral) and 0 <= number < len(fleet.replicas)):

@@ -12,10 +12,22 @@ SIMPLE_STEP = {"prefill_ms": 20, "decode_ms": 10}
 TRIGGERS = ("completion", "completion", "dispatch")
 
 
+def next_turn(before, trace_block, chance):
+    """Its prompt goes on with part or all of the reply."""
+    reply_tokens = chance.choice([before["output_length"], before["output_length"] // 2])
+    tokens = before["input_length"] + reply_tokens + chance.randint(0, 9)
+    ids = before["hash_ids"][: before["input_length"] // trace_block]
+    ids += [chance.randint(0, 1) for _ in range(-(-tokens // trace_block) - len(ids))]
+    waits = edge(before["request_id"], chance.choice([0, 5]))
+    place = {"play": before["play_id"], "session": before["session_id"]}
+    lengths = {"ids": ids, "tokens": tokens, "output": chance.choice([1, 9]), "reply_tokens": reply_tokens}
+    return row(f"{before['request_id']}-next", waits, **place, **lengths)
+
+
 def random_workload(chance):
     trace_block, rows, histories = chance.choice([2, 4, 6]), [], [[]]
     new_play_share = chance.choice([0.2, 0.5, 1])
-    for number in range(chance.randint(2, 25)):
+    for number in range(chance.randint(2, 18)):
         base = chance.choice(histories)
         ids = [
             *base[: chance.randint(len(base) // 2, len(base))],
@@ -41,18 +53,26 @@ def random_workload(chance):
                 output=chance.choice([0, 1, 3, 20, 45]),
             )
         )
+        if chance.random() < 0.4:
+            rows.append(next_turn(rows[-1], trace_block, chance))
+            histories.append(rows[-1]["hash_ids"])
     block = chance.choice([2, 3, 4, 8])
     largest = max(-(-(item["input_length"] + item["output_length"]) // block) for item in rows)
     step = {"base_ms": 1, "prefill_ms": 2, "decode_ms": 1}
     if chance.random() < 0.7:  # Otherwise steps end on whole milliseconds, so ties with arrivals are common.
-        step |= {"token_ms": 0.0313, "attention_ms": 8.063e-4, "context_ms": 4.4687e-3}
+        step |= {"token_ms": 0.0313, "attention_ms": 8.063e-4, "context_ms": 4.4687e-3, "sequence_ms": 0.017}
+        step |= {"token_curve": [[2, 1], [4, 1], [12, 3]]} if chance.random() < 0.5 else {}
     config = {
         "replicas": chance.randint(1, 3),
         "router": chance.choice(["round-robin", "least-loaded", "session", "prefix"]),
         "prefix_load_weight": 0.25,
         "block_tokens": block,
-        "kv_blocks": largest + chance.choice([0, 3, 15, 500]),
-        "host_blocks": chance.choice([0, 0, 6, 100]),
+        "kv_blocks": (kv_blocks := largest + chance.choice([0, 3, 15, 500])),
+        "host_blocks": chance.choice([0, kv_blocks // 2, kv_blocks + 6, kv_blocks + 100]),
+        "scheduler": chance.choice(["decode-first", "decode-first", "prefill-first"]),
+        "async_scheduling": chance.random() < 0.5,
+        "frontend_ms": chance.choice([0, 0, 2, 5.5]),
+        "frontend_token_ms": chance.choice([0, 0, 0.25]),
         "host_gb_per_s": 2,
         "kv_bytes_per_token": 100_001,
         "max_batched_tokens": chance.choice([2, 5, 16, 1000]),
@@ -70,19 +90,36 @@ def test_the_fast_model_equals_the_step_by_step_model(chance):
     run = dagreplay.simulate(trace, "run", server=config, lanes=lanes, overwrite=True)
     records, results = records_of("run"), run_steps(rows, lanes, run.manifest.origin_perf_ns, trace_block, config)
     assert results.keys() == records.keys()
-    for request_id, expected in results.items():
-        assert {field: records[request_id][field] for field in expected} == expected, (request_id, config)
+    for request_id, job in results.items():
+        assert {field: records[request_id][field] for field in job.result} == job.result, (request_id, config)
+    # Cut off at any moment, each request has the tokens of the steps that had ended.
+    cut_ms = chance.randint(1, round(1000 * run.metrics["duration_s"]))
+    cut = dagreplay.simulate(trace, "run", server=config, lanes=lanes, duration_s=cut_ms / 1000, overwrite=True)
+    for request_id, record in records_of("run").items():
+        times_ns = [at for at in results[request_id].token_times_ns if at <= cut.manifest.origin_perf_ns + cut_ms * MS]
+        assert (record["streamed_tokens"] or 0, record["first_token_perf_ns"]) == (
+            len(times_ns),
+            min(times_ns, default=None),
+        )
+    assert dagreplay.verify(cut)
+
+
+CASES = ("one-replica", "chunked-prefill", "eviction", "preemption")
 
 
 @pytest.mark.parametrize(
-    "case", ["one-replica", "lanes-four-replicas", "chunked-prefill", "few-sequences", "eviction", "preemption"]
+    ("folder", "case"),
+    [
+        *(("batching", case) for case in (*CASES, "lanes-four-replicas", "few-sequences")),
+        *(("vllm-async", case) for case in CASES),
+    ],
 )
-def test_results_equal_an_independent_simulators(public_data, case):
-    expected = json.loads((public_data / f"batching/{case}.json").read_text())
+def test_results_equal_those_of_aisimulate_and_of_vllms_async_scheduler(public_data, folder, case):
+    expected = json.loads((public_data / folder / f"{case}.json").read_text())
     run = dagreplay.simulate(
         synthetic(expected["make_trace"]),
         "run",
-        server={**expected["server"], "step": SIMPLE_STEP},
+        server={**expected["server"], "step": SIMPLE_STEP, "async_scheduling": folder == "vllm-async"},
         lanes=expected["lanes"],
     )
     origin_ns = run.manifest.origin_perf_ns

@@ -3,25 +3,35 @@
 import math
 from collections import Counter, OrderedDict, deque
 from fractions import Fraction
+from itertools import pairwise
 
 from tests.support.traces import MS
 
 
 class Job:
-    def __init__(self, item, trace_block, block):
+    def __init__(self, item, successor, trace_block, block):
         self.id, self.session = item["request_id"], (item["play_id"], item["session_id"])
         self.prompt, self.output = item["input_length"], item["output_length"]
+        hash_ids, reply_tokens = (
+            (successor["hash_ids"], successor["reply_tokens"]) if successor else (item["hash_ids"], 0)
+        )
         self.keys = [
-            (number, tuple(item["hash_ids"][: ((number + 1) * block - 1) // trace_block + 1]))
-            for number in range(self.prompt // block)
+            (number, tuple(hash_ids[: ((number + 1) * block - 1) // trace_block + 1]))
+            for number in range((self.prompt + reply_tokens) // block)
         ]
-        self.emitted = self.computed = self.preemptions = self.queued_ns = 0
-        self.whole, self.has_partial = [], False
+        self.emitted = self.computed = self.preemptions = self.queued_ns = self.reserved = 0
+        self.whole, self.decoding = [], False
         self.result = {"first_token_perf_ns": None}
+        self.token_times_ns = []
 
     @property
     def length(self):
         return self.prompt + self.emitted
+
+    @property
+    def finishing(self):
+        """Its last step has been planned."""
+        return self.emitted >= max(1, self.output)
 
     def key(self, number):
         return self.keys[number] if number < len(self.keys) else (number, self.id)
@@ -30,14 +40,14 @@ class Job:
 class Replica:
     def __init__(self, cluster):
         self.cluster, self.config, self.block = cluster, cluster.config, cluster.config["block_tokens"]
-        self.free, self.references, self.lru, self.host = (
-            self.config["kv_blocks"],
-            Counter(),
-            OrderedDict(),
-            OrderedDict(),
-        )
-        self.running, self.waiting, self.emitting = [], deque(), []
-        self.clock_ns, self.end_ns = None, None
+        self.free, self.references = self.config["kv_blocks"], Counter()
+        self.lru, self.only_on_host = OrderedDict(), OrderedDict()
+        self.arriving, self.waiting, self.restoring, self.running = [], deque(), deque(), []
+        self.steps = deque()  # Planned and not over: when each ends, and who emits in it.
+        self.clock_ns, self.link_free_ns = None, 0
+
+    def jobs(self):
+        return [*self.running, *self.waiting, *(job for _, job in (*self.arriving, *self.restoring))]
 
     def on_device(self, key):
         return self.references[key] > 0 or key in self.lru
@@ -46,35 +56,40 @@ class Replica:
         return next((number for number in range(most) if not present(job.key(number))), most)
 
     def stored(self, job, most):
-        return self.leading(job, most, lambda key: self.on_device(key) or key in self.host)
+        return self.leading(job, most, lambda key: self.on_device(key) or key in self.only_on_host)
 
     def allocate(self, count):
         for _ in range(count):
             if self.free:
                 self.free -= 1
                 continue
-            self.host[self.lru.popitem(last=False)[0]] = None
-            if len(self.host) > self.config["host_blocks"]:
-                self.host.popitem(last=False)
+            self.only_on_host[self.lru.popitem(last=False)[0]] = None
+            if len(self.only_on_host) > self.config["host_blocks"] - self.config["kv_blocks"]:
+                self.only_on_host.popitem(last=False)
 
     def hold(self, job, key):
         self.lru.pop(key, None)
-        self.host.pop(key, None)
+        self.only_on_host.pop(key, None)
         self.references[key] += 1
         self.cluster.seen.add(key)
         job.whole.append(key)
 
+    def publish(self, job):
+        for number in range(len(job.whole), job.computed // self.block):
+            self.free += self.on_device(job.key(number))
+            self.hold(job, job.key(number))
+
     def release(self, job):
-        self.free += job.has_partial
+        self.publish(job)  # The blocks of a reply can be hit only from now on.
+        self.free += job.computed % self.block > 0
         for key in reversed(job.whole):
             self.references[key] -= 1
             if not self.references[key]:
                 self.lru[key] = None
-        job.whole, job.has_partial, job.computed = [], False, 0
-        self.running.remove(job)
+        job.whole, job.computed, job.decoding = [], 0, False
 
     def blocks_needed(self, job, tokens):
-        return math.ceil((job.computed + tokens) / self.block) - len(job.whole) - job.has_partial
+        return math.ceil((job.computed + tokens) / self.block) - math.ceil(job.computed / self.block)
 
     def compute(self, job, tokens):
         self.allocate(self.blocks_needed(job, tokens))
@@ -83,48 +98,72 @@ class Replica:
         self.work["attention_ms"] += prompt_tokens * (job.computed + prompt_tokens)
         self.work["prefill_ms"] |= prompt_tokens > 0
         job.computed += tokens
-        job.has_partial = job.computed % self.block > 0
-        for number in range(len(job.whole), job.computed // self.block):
-            self.free += self.on_device(job.key(number))
-            self.hold(job, job.key(number))
+        if not job.decoding:
+            self.publish(job)
         if job.computed == job.length:
             self.emitting.append(job)
             if not prompt_tokens:
                 self.work["decode_ms"] = 1
+                self.work["sequence_ms"] += 1
                 self.work["context_ms"] += job.length
 
-    def start_step(self, now_ns):
-        self.work, self.restored = Counter(base_ms=1), 0
-        budget, preempted = self.config["max_batched_tokens"], False
-        for job in list(self.running):
+    def preempt(self, now_ns):
+        victim, self.preempted = [job for job in self.running if job.computed][-1], True
+        is_running = any(job is victim for _, emitting in self.steps for job, _ in emitting)
+        if is_running and not victim.finishing and victim.computed % self.block == 0:
+            victim.computed -= len(victim.whole) < victim.computed // self.block  # Filled too late to be cached.
+        self.release(victim)
+        if not victim.finishing:
+            self.running.remove(victim)
+            victim.preemptions += 1
+            victim.queued_at_ns = now_ns
+            self.waiting.appendleft(victim)
+
+    def advance(self, jobs, budget, now_ns):
+        for job in jobs:
             tokens = min(job.length - job.computed, budget)
             while job in self.running and self.blocks_needed(job, tokens) > self.free + len(self.lru):
-                victim, preempted = self.running[-1], True
-                self.release(victim)
-                victim.preemptions += 1
-                victim.queued_at_ns = now_ns
-                self.waiting.appendleft(victim)
+                self.preempt(now_ns)
             if job in self.running and tokens:
                 self.compute(job, tokens)
                 budget -= tokens
-        while self.waiting and budget and not preempted and len(self.running) < self.config["max_sequences"]:
-            if not self.admit(job := self.waiting[0], now_ns):
-                break
-            self.compute(job, tokens := min(job.length - job.computed, budget))
-            budget -= tokens
-        step_ms = sum(Fraction(str(self.config["step"].get(name, 0))) * amount for name, amount in self.work.items())
-        restore_ns = Fraction(
-            self.restored * self.block * self.config["kv_bytes_per_token"], self.config["host_gb_per_s"]
-        )
-        self.clock_ns = (self.clock_ns or now_ns) + step_ms * MS + restore_ns
-        self.end_ns = math.ceil(self.clock_ns)
+        return budget
 
-    def admit(self, job, now_ns):
+    def start(self, job, budget, now_ns):
+        job.queued_ns += now_ns - job.queued_at_ns
+        self.running.append(job)
+        return self.advance([job], budget, now_ns)
+
+    def prefill(self, budget, now_ns):
+        budget = self.advance([job for job in self.running if not (job.decoding or job.finishing)], budget, now_ns)
+        while self.restoring and self.restoring[0][0] <= now_ns and budget and not self.preempted:
+            self.free += (job := self.restoring.popleft()[1]).reserved
+            budget = self.start(job, budget, now_ns)
+        while self.waiting and budget and not self.preempted:
+            if len(self.running) + len(self.restoring) >= self.config["max_sequences"] or not self.fits(
+                self.waiting[0]
+            ):
+                break
+            if restored := self.take_hits(job := self.waiting.popleft()):
+                job.reserved = math.ceil(job.length / self.block) - len(job.whole)
+                self.allocate(restored + job.reserved)
+                took_ns = Fraction(
+                    restored * self.block * self.config["kv_bytes_per_token"], self.config["host_gb_per_s"]
+                )
+                self.link_free_ns = max(now_ns, self.link_free_ns) + math.ceil(took_ns)
+                self.restoring.append((self.link_free_ns, job))
+            else:
+                budget = self.start(job, budget, now_ns)
+
+    def fits(self, job):
+        device = self.leading(job, (job.length - 1) // self.block, self.on_device)
+        held_by_others = sum(self.references[job.key(number)] > 0 for number in range(device))
+        return math.ceil(job.length / self.block) - held_by_others <= self.free + len(self.lru)
+
+    def take_hits(self, job):
+        """Returns how many of them are only on the host."""
         most = (job.length - 1) // self.block
         device, stored = self.leading(job, most, self.on_device), self.stored(job, most)
-        held_by_others = sum(self.references[job.key(number)] > 0 for number in range(device))
-        if math.ceil(job.length / self.block) - held_by_others > self.free + len(self.lru):
-            return False
         if not job.preemptions:
             anywhere = max(replica.stored(job, most) for replica in self.cluster.replicas)
             seen = self.leading(job, most, self.cluster.seen.__contains__)
@@ -138,24 +177,72 @@ class Replica:
             job.result |= {"usage_cached_tokens": stored * self.block, "unseen_tokens": job.prompt - seen * self.block}
         for number in range(stored):
             self.hold(job, job.key(number))
-        self.allocate(stored - device)
-        self.restored += stored - device
         job.computed = stored * self.block
-        job.queued_ns += now_ns - job.queued_at_ns
-        self.running.append(self.waiting.popleft())
+        return stored - device
+
+    def plan_step(self, now_ns):
+        """Returns whether there was anything to compute."""
+        self.work, self.emitting, self.preempted = Counter(base_ms=1), [], False
+        budget = self.config["max_batched_tokens"]
+        decoders = [job for job in self.running if job.decoding and not job.finishing]
+        if self.config["scheduler"] == "decode-first":
+            self.prefill(self.advance(decoders, budget, now_ns), now_ns)
+        else:
+            self.prefill(budget, now_ns)
+            if not self.work["token_ms"]:
+                self.advance(decoders, math.inf, now_ns)
+        if not self.work["token_ms"]:
+            return False
+        step = self.config["step"]
+        step_ms = sum(Fraction(str(step.get(name, 0))) * amount for name, amount in self.work.items())
+        self.clock_ns = (self.clock_ns or now_ns) + (step_ms + curve_ms(step, self.work["token_ms"])) * MS
+        for job in self.emitting:
+            job.emitted += 1
+            job.decoding = True
+        self.steps.append((math.ceil(self.clock_ns), [(job, job.finishing) for job in self.emitting]))
         return True
 
+    def plan(self, now_ns):
+        """With async scheduling two steps are planned at any time, and plans are made only as a step starts."""
+        if self.steps and self.step_started_ns != now_ns:
+            return
+        self.step_started_ns = now_ns
+        self.arriving.sort(key=lambda pair: pair[0])
+        while self.arriving and self.arriving[0][0] <= now_ns:
+            self.waiting.append(self.arriving.pop(0)[1])
+        while len(self.steps) < 1 + self.config["async_scheduling"]:
+            if not self.plan_step(now_ns):
+                if self.steps:
+                    return
+                self.clock_ns = None
+                if not self.preempted:
+                    return
+
     def end_step(self, now_ns):
-        for job in self.emitting:
-            if job.output and not job.emitted:
-                job.result["first_token_perf_ns"] = now_ns
-            job.emitted += 1
-            if job.emitted >= job.output:
+        for job, is_last in self.steps.popleft()[1]:
+            job.token_times_ns += [now_ns] * bool(job.output)
+            job.result["first_token_perf_ns"] = next(iter(job.token_times_ns), None)
+            if is_last:
                 self.release(job)
+                self.running.remove(job)
                 job.result |= {"end_perf_ns": now_ns, "preemptions": job.preemptions, "queued_ns": job.queued_ns}
-        self.emitting, self.end_ns = [], None
-        if not (self.running or self.waiting):
+        self.step_started_ns = now_ns
+        has_work = self.running or self.waiting or self.restoring or any(at_ns < now_ns for at_ns, _ in self.arriving)
+        if not self.steps and (self.config["async_scheduling"] or not has_work):
             self.clock_ns = None
+
+    def next_event_ns(self):
+        if self.steps:
+            return self.steps[0][0]
+        ready_ns = [self.restoring[0][0]] if self.restoring else []
+        return min(ready_ns + [at_ns for at_ns, _ in self.arriving], default=None)
+
+
+def curve_ms(step, tokens):
+    points = [(0, 0), *step.get("token_curve", [])]
+    lines = [line for line in pairwise(points) if line[0][0] < tokens] or [((0, 0), (1, 0))]
+    (low, low_ms), (high, high_ms) = lines[-1]
+    return Fraction(low_ms) + Fraction(high_ms - low_ms) * (tokens - low) / (high - low)
 
 
 class Cluster:
@@ -164,12 +251,15 @@ class Cluster:
         self.replicas = [Replica(self) for _ in range(config["replicas"])]
 
     def route(self, job):
-        jobs = [[*replica.running, *replica.waiting] for replica in self.replicas]
+        jobs = [replica.jobs() for replica in self.replicas]
         numbers = range(len(jobs))
 
         def prefix_cost(number):
             load = sum(other.prompt for other in jobs[number])
-            cached = self.replicas[number].stored(job, len(job.keys)) * self.config["block_tokens"]
+            cached = (
+                self.replicas[number].stored(job, job.prompt // self.config["block_tokens"])
+                * self.config["block_tokens"]
+            )
             return self.config["prefix_load_weight"] * load - cached, load
 
         self.dispatched += 1
@@ -220,22 +310,23 @@ class Client:
 
 
 def run_steps(rows, lanes, origin_ns, trace_block, config):
-    """Returns the fields that each record should have."""
-    cluster, client, now_ns = Cluster(config), Client(rows, lanes, origin_ns), origin_ns
+    """Returns the jobs by request id. Each one's `result` has the fields that its record should have."""
+    cluster, client, now_ns, jobs = Cluster(config), Client(rows, lanes, origin_ns), origin_ns, {}
+    successors = {item["dependencies"][0]["request_id"]: item for item in rows if item.get("reply_tokens")}
     while True:
         for replica in cluster.replicas:
-            if replica.end_ns == now_ns:
+            if replica.steps and replica.steps[0][0] == now_ns:
                 replica.end_step(now_ns)
         while (upcoming := client.next_row(now_ns)) and upcoming[0] == now_ns:
-            job = Job(upcoming[2], trace_block, config["block_tokens"])
-            job.queued_at_ns = job.result["start_perf_ns"] = now_ns
-            job.result["replica"] = cluster.route(job)
-            cluster.replicas[job.result["replica"]].waiting.append(job)
-            client.results[job.id] = job.result
+            item = upcoming[2]
+            job = Job(item, successors.get(item["request_id"]), trace_block, config["block_tokens"])
+            job.result |= {"start_perf_ns": now_ns, "replica": cluster.route(job)}
+            job.queued_at_ns = now_ns + round((config["frontend_ms"] + config["frontend_token_ms"] * job.prompt) * MS)
+            cluster.replicas[job.result["replica"]].arriving.append((job.queued_at_ns, job))
+            jobs[job.id], client.results[job.id] = job, job.result
         for replica in cluster.replicas:
-            if replica.end_ns is None and (replica.running or replica.waiting):
-                replica.start_step(now_ns)
-        times_ns = [replica.end_ns for replica in cluster.replicas if replica.end_ns] + list(upcoming or ())[:1]
+            replica.plan(now_ns)
+        times_ns = [*filter(None, (replica.next_event_ns() for replica in cluster.replicas)), *(upcoming or ())[:1]]
         if not times_ns:
-            return client.results
+            return jobs
         now_ns = min(times_ns)

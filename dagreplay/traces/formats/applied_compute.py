@@ -52,7 +52,16 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         for turn, (tokens, reply) in enumerate(zip(prompts, replies, strict=True)):
             latencies_s = row.tool_call_latency[turn - 1 : turn] if turn else []
             edges = tuple(Edge(f"{play_id}:{turn - 1}", "completion", s_to_ns(s), "sequence") for s in latencies_s)
-            request = Request(f"{play_id}:{turn}", play_id, UNKNOWN_MODEL, tokens, reply, 0, edges)
+            request = Request(
+                f"{play_id}:{turn}",
+                play_id,
+                UNKNOWN_MODEL,
+                tokens,
+                reply,
+                0,
+                edges,
+                reply_tokens=replies[turn - 1] if turn else 0,
+            )
             history = builder.truncate(whole, tokens // BLOCK_TOKENS)
             drafts.append(Draft(request, builder.extend_private(history, int(tokens % BLOCK_TOKENS > 0)), file, line))
         plays.append((play_id, drafts))

@@ -4,11 +4,13 @@ import hashlib
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import attrs
 import msgspec
 
+from dagreplay.support.collector import collector_paused
+from dagreplay.support.ownership import RUN_FILES
 from graphcore.errors import InputError
 from graphcore.graph import Graph, Play
 from graphcore.prefix_tree import PrefixTree
@@ -48,6 +50,24 @@ def decode_graph(content: bytes) -> Graph:
             tree[name] = array("Q" if name == "ids" else "q", value)
     plays = msgspec.json.Decoder(Play).decode_lines(memoryview(content)[plays_at:])
     return Graph(tuple(plays), PrefixTree(**tree))
+
+
+class _Manifest(msgspec.Struct):
+    """What run.json says of its graph, in every format version."""
+
+    trace_digest: str
+    options: dict[str, Any]
+
+
+def read_replayed(folder: Path) -> tuple[Graph, dict[str, Any]]:
+    """A run folder's graph, and the options that it was replayed with."""
+    manifest_name, _, graph_name, *_ = RUN_FILES
+    try:
+        manifest = msgspec.json.decode((folder / manifest_name).read_text(encoding="utf-8-sig"), type=_Manifest)
+        with collector_paused():
+            return decode_graph(checked_content(folder / graph_name, manifest.trace_digest)), manifest.options
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        raise InputError(f"{folder} is damaged ({error}). Restore it from a copy.") from None
 
 
 def find_play(content: bytes, play_id: str) -> Play:

@@ -1,0 +1,85 @@
+"""From measured runs to a fitted server, and its errors."""
+
+import tomllib
+from collections.abc import Collection, Iterator, Sequence
+from itertools import count
+
+import msgspec
+import numpy as np
+
+from dagreplay.calibration.averages import Averages
+from dagreplay.calibration.evaluating import evaluating
+from dagreplay.calibration.fitting import fit_server, rounds_needed
+from dagreplay.calibration.observed import Observed
+from dagreplay.calibration.result import Calibration
+from dagreplay.calibration.switches import SWITCH_KEYS, starting_server, switches_to_try
+from dagreplay.calibration.trial import simulate_trial
+from dagreplay.calibration.validation import Check, check
+from dagreplay.runs.load_range import fitted_range
+from dagreplay.runs.run import Run
+from dagreplay.server_files.loading import load_scenario
+from dagreplay.server_files.writing import to_toml
+from dagreplay.support.progress import progress_bar
+from graphcore.errors import InputError
+from sim.config import Batching
+
+_REQUESTS_USED = 10_000
+_REUSE_DIFFERS_FROM = 0.1
+
+
+def fit_runs(runs: Sequence[Run], base: Batching, named: Collection[str]) -> Calibration:
+    """The keys that are `named` keep the base's values, unless they are times."""
+    observed = [Observed.of(run, _REQUESTS_USED) for run in runs]
+    start = starting_server(base, named, observed)
+    switches, rounds = switches_to_try(start, named, observed), count(1)
+    with progress_bar("Fitting", rounds_needed(switches)) as show, evaluating(observed) as evaluate:
+
+        def evaluate_and_show(server: Batching) -> Averages:
+            show(next(rounds))
+            return evaluate(server)
+
+        fit = fit_server(start, switches, evaluate_and_show, _typical_speed(observed))
+    written = load_scenario(tomllib.loads(to_toml(fit.config))).config
+    assert isinstance(written, Batching)
+    trials = [simulate_trial(run, written) for run in observed]
+    checks = list(map(check, observed, trials))
+    origins = {
+        key: "chosen by the fit" if getattr(written, key) != getattr(start, key) else "assumed; nothing fitted better"
+        for key in SWITCH_KEYS
+        if key not in named and (key != "router" or written.replicas > 1)
+    } | {key: "assumed: give the real one" for key in ("kv_blocks",) if key not in named}
+    return Calibration(
+        msgspec.structs.replace(written, fitted=fitted_range(trial.tally for trial in trials)),
+        origins,
+        fit.solver.undetermined(fit.found, fit.vector),
+        checks,
+        list(_notes(checks)),
+    )
+
+
+def _typical_speed(runs: Sequence[Observed]) -> tuple[float, float]:
+    """Milliseconds for a step and for a prompt token, from the requests that were least held up."""
+    step_ms, token_ms = [], []
+    for run in runs:
+        times, decoded = run.times, run.judged & (run.gaps > 0)
+        step_ms.append((times.last_ms - times.first_ms)[decoded] / run.gaps[decoded])
+        token_ms.append(((times.first_ms - times.start_ms) / np.maximum(1, run.prompt_tokens))[run.judged])
+    least_token_ms = min(float(np.percentile(values, 10)) for values in token_ms)
+    least_step_ms = min((float(np.percentile(values, 10)) for values in step_ms if values.size), default=0)
+    if not (least_step_ms > 0 and least_token_ms > 0):
+        raise InputError(
+            f"{runs[0].name}: its replies took no measurable time, so there is nothing to fit. "
+            "Use a run with streamed replies of ten tokens or more."
+        )
+    return least_step_ms, max(least_token_ms, 0.003 * least_step_ms)
+
+
+def _notes(checks: Sequence[Check]) -> Iterator[str]:
+    for found in checks:
+        if found.cache_reuse and abs(found.cache_reuse[0] - found.cache_reuse[1]) > _REUSE_DIFFERS_FROM:
+            yield (
+                f"In {found.run}, the server reused its cache differently from the simulation, so the cost of a prompt "
+                "token is off. Check kv_blocks, the router, and that the cache was empty when the run began."
+            )
+    if not any(found.cache_reuse for found in checks):
+        yield "The server did not report cached tokens, so the simulation's cache reuse is unchecked."

@@ -1,0 +1,98 @@
+"""A measured run, reduced to what a simulation of it needs and to the times that it should reproduce."""
+
+import attrs
+import numpy as np
+from msgspec.structs import replace
+
+from dagreplay.runs.metrics import per_request
+from dagreplay.runs.request_metrics import Floats, Mask
+from dagreplay.runs.run import Run
+from dagreplay.runs.tally import Tally
+from graphcore.errors import InputError
+from graphcore.graph import Graph, make_play
+from graphcore.options import ReplayOptions
+from graphcore.units import NS_PER_MS
+from graphcore.validation import in_dependency_order
+from graphcore.wording import option
+
+_FEWEST_REQUESTS = 6
+
+
+@attrs.frozen
+class Times:
+    """By request index, in milliseconds, with NaN for what is unknown."""
+
+    start_ms: Floats
+    first_ms: Floats
+    last_ms: Floats
+    end_ms: Floats
+    cached_tokens: Floats
+
+    @classmethod
+    def of(cls, tally: Tally, rows: "np.ndarray | slice" = slice(None)) -> "Times":
+        column = tally.columns
+        start_ns = column["start_perf_ns"] + np.nan_to_num(column["connect_ns"])
+        events_ns = start_ns, column["first_token_perf_ns"], column["last_token_perf_ns"], column["end_perf_ns"]
+        start_ms, first_ms, last_ms, end_ms = (at_ns[rows] / NS_PER_MS for at_ns in events_ns)
+        return cls(start_ms, first_ms, last_ms, end_ms, column["usage_cached_tokens"][rows])
+
+
+@attrs.frozen
+class Observed:
+    name: str
+    graph: Graph
+    """The requests that were sent, with the output lengths that they really had."""
+    replay: ReplayOptions
+    times: Times
+    prompt_tokens: Floats
+    gaps: Floats
+    """Between its tokens, or 0 if its ITL is unknown."""
+    judged: Mask
+    """The requests that the fit is held to. The others only load the server."""
+    seen_replicas: int
+
+    @classmethod
+    def of(cls, run: Run, most_requests: int) -> "Observed":
+        tally = run.tally()
+        starts_ns = np.sort(tally.columns["start_perf_ns"])
+        until_ns = np.nan_to_num(starts_ns[most_requests], nan=np.inf) if len(starts_ns) > most_requests else np.inf
+        loaded = (tally.has_status("ok") | tally.was_cut_short()) & (tally.columns["start_perf_ns"] <= until_ns)
+        graph, rows = _as_it_ran(run.graph, tally, tally.columns["start_perf_ns"] <= until_ns, loaded)
+        exact_ms = per_request(tally).exact_ms
+        ended = tally.has_status("ok") & (tally.columns["end_perf_ns"] <= until_ns)
+        judged = (ended & ~np.isnan(exact_ms["ttft_ms"]))[rows]
+        if judged.sum() < _FEWEST_REQUESTS:
+            raise InputError(
+                f"{run.folder} has {judged.sum()} ok requests with token times, and a fit needs {_FEWEST_REQUESTS}. "
+                f"Run more, for example with {option('repeat', 4)}."
+            )
+        outputs = np.array([request.output_length for request in graph.requests], float)
+        streamed_all = ~(tally.columns["streamed_tokens"][rows] < outputs)
+        server = run.manifest.server
+        return cls(
+            str(run.folder),
+            graph,
+            ReplayOptions(lanes=run.manifest.replay.lanes, on_error="continue"),
+            Times.of(tally, rows),
+            np.array([request.input_length for request in graph.requests], float),
+            np.where(np.isnan(exact_ms["itl_ms"][rows]) | ~streamed_all, 0, outputs - 1),
+            judged,
+            len(server["endpoints"]) if "endpoints" in server else server.get("replicas", 1),
+        )
+
+
+def _as_it_ran(graph: Graph, tally: Tally, sent: Mask, loaded: Mask) -> tuple[Graph, np.ndarray]:
+    """Also gives the old index of each request. One that failed keeps its place in the graph, with no output."""
+    outputs = np.where(loaded, tally.columns["usage_completion_tokens"], 0)
+    plays, rows = [], []
+    for first_index, play in graph.indexed_plays():
+        kept: set[str] = set()
+        for request in in_dependency_order(play.requests):
+            if sent[graph.index_of[request.id]] and all(edge.parent in kept for edge in request.edges):
+                kept.add(request.id)
+        members = [(index, request) for index, request in enumerate(play.requests, first_index) if request.id in kept]
+        if members:
+            resized = (r if np.isnan(outputs[i]) else replace(r, output_length=int(outputs[i])) for i, r in members)
+            plays.append(make_play(play.id, tuple(resized)))
+            rows += [index for index, _ in members]
+    return Graph(tuple(plays), graph.prompts.select(rows)), np.array(rows, np.int64)

@@ -1,0 +1,75 @@
+"""The keys that the base file leaves open: what to start from, and what else to try."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+import numpy as np
+
+from dagreplay.calibration.observed import Observed
+from dagreplay.runs.load_range import in_flight_at
+from graphcore.errors import InputError
+from graphcore.oversize import find_oversize
+from graphcore.wording import option
+from sim.config import ROUTER_NAMES, Batching
+
+Switch = dict[str, object]
+
+SWITCH_KEYS = ("async_scheduling", "scheduler", "router", "block_tokens", "max_sequences", "max_batched_tokens")
+_USUAL_BLOCK_TOKENS = 16
+_OTHER_BATCHED_TOKENS = 2048
+_SURE_FROM_VALUES = 8
+
+
+def starting_server(base: Batching, named: Collection[str], runs: Sequence[Observed]) -> Batching:
+    """The base, with each open key at its likeliest value. It refuses a base that cannot have served the runs."""
+    likeliest: Switch = {
+        "async_scheduling": True,
+        "replicas": max(base.replicas, *(run.seen_replicas for run in runs)),
+        "block_tokens": _seen_block_tokens(runs) or _USUAL_BLOCK_TOKENS,
+    }
+    server = msgspec.structs.replace(base, **{key: value for key, value in likeliest.items() if key not in named})
+    if "kv_blocks" not in named:
+        server = msgspec.structs.replace(server, kv_blocks=base.kv_blocks * base.block_tokens // server.block_tokens)
+    if "max_sequences" not in named:
+        server = msgspec.structs.replace(server, max_sequences=max(base.max_sequences, _most_decoding(runs, server)))
+    for run in runs:
+        if run.seen_replicas > server.replicas:
+            raise InputError(
+                f"{run.name} used {run.seen_replicas} replicas or URLs, but the base has {server.replicas}. "
+                f"Use {option('settings')} to give replicas={run.seen_replicas}."
+            )
+        if oversize := find_oversize(run.graph, server.largest_request_tokens):
+            raise InputError(
+                f"The base is smaller than the server that ran. {oversize.cause} Raise context_tokens or kv_blocks."
+            )
+    return server
+
+
+def switches_to_try(server: Batching, named: Collection[str], runs: Sequence[Observed]) -> list[Switch]:
+    """Those that change most come first, since each is judged with the ones before it settled."""
+    options: list[tuple[str, object]] = [("router", name) for name in ROUTER_NAMES if server.replicas > 1]
+    most_decoding = _most_decoding(runs, server)
+    if most_decoding * server.replicas < max(_most_at_once(run.times.start_ms, run.times.end_ms) for run in runs):
+        options.append(("max_sequences", most_decoding))
+    options += [("scheduler", "prefill-first"), ("async_scheduling", False)]
+    options.append(("max_batched_tokens", _OTHER_BATCHED_TOKENS))
+    return [{key: value} for key, value in options if key not in named and value != getattr(server, key)]
+
+
+def _seen_block_tokens(runs: Sequence[Observed]) -> int | None:
+    """A server reports hits in whole blocks."""
+    cached = np.unique(np.concatenate([run.times.cached_tokens for run in runs]))
+    cached = cached[cached > 0].astype(np.int64)
+    return int(np.gcd.reduce(cached)) if len(cached) >= _SURE_FROM_VALUES else None
+
+
+def _most_decoding(runs: Sequence[Observed], server: Batching) -> int:
+    most = max(_most_at_once(run.times.first_ms, run.times.last_ms) for run in runs)
+    return max(1, -(-most // server.replicas))
+
+
+def _most_at_once(starts_ms: np.ndarray, ends_ms: np.ndarray) -> int:
+    """Counted in the middle of each span, since at its ends a request overlaps the next by the network's jitter."""
+    known = ~np.isnan(starts_ms + ends_ms)
+    starts_ms, ends_ms = starts_ms[known], ends_ms[known]
+    return int(in_flight_at((starts_ms + ends_ms) / 2, starts_ms, ends_ms).max(initial=0))

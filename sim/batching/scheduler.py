@@ -1,0 +1,257 @@
+"""A replica's requests and blocks, and the moves that a policy makes with them. It knows nothing of durations.
+
+Running requests are the decoders and at most one more, the newest, whose prefill is under way: a
+prefill that does not finish uses up the step's budget, so nothing is admitted behind it.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from math import ceil
+
+from sim.batching.cache import BlockCache, Segment
+from sim.batching.costs import Work
+from sim.batching.decoders import Decoders
+from sim.batching.request import ServedRequest
+from sim.config import Batching
+
+OnFirstAdmission = Callable[[int, ServedRequest, int, int], None]
+"""Takes the replica's number, the request, and how many of its blocks are on the device, and on it or the host."""
+
+
+class Scheduler(ABC):
+    def __init__(self, number: int, config: Batching, on_first_admission: OnFirstAdmission) -> None:
+        # The host has a copy of all that is on the device, so only the rest of it adds to the cache.
+        self.cache = BlockCache(number, config.kv_blocks, max(0, config.host_blocks - config.kv_blocks))
+        self.decoders = Decoders(config.block_tokens)
+        self.waiting: deque[ServedRequest] = deque()
+        self.restoring: deque[tuple[int, ServedRequest]] = deque()
+        """Those whose blocks are coming back from the host, each after the time at which they will have."""
+        self.partial: ServedRequest | None = None
+        self.emitting: list[ServedRequest] = []
+        """Those that the planned step computes to their length."""
+        self.finishing: list[ServedRequest] = []
+        """Those whose last step is planned. They keep their slots and blocks until it ends."""
+        self.work = Work()
+        self.decoders_run = False
+        """Whether the decoders take part in the planned step."""
+        self.chunk_tokens = 0
+        """What `partial` computes in each repeat of the planned step."""
+        self.decoded_ns = 0
+        """When the last step that the decoders took part in ends."""
+        self.preempted = False
+        self._number, self._on_first_admission = number, on_first_admission
+        self._block_tokens, self._max_sequences = config.block_tokens, config.max_sequences
+        self._max_batched_tokens = config.max_batched_tokens
+        # A gigabyte a second is a byte a nanosecond.
+        self._restore_block_ns = config.block_tokens * config.kv_bytes_per_token / config.host_gb_per_s
+        self._link_free_ns = self._admissions = self._budget = 0
+
+    @abstractmethod
+    def _choose(self, now_ns: int) -> None:
+        """The policy: calls `_decode` and `_prefill` in its order."""
+
+    def plan(self, now_ns: int) -> Work:
+        """Chooses the next step, and takes its blocks."""
+        work = self.work
+        work.tokens = work.prompt_tokens = work.attention = work.decoding = work.context = 0
+        work.attention_growth = work.context_growth = self.chunk_tokens = 0
+        self.decoders_run = self.preempted = False
+        self._choose(now_ns)
+        return work
+
+    def repeats(self) -> int:
+        """How many more steps would be like the one just planned, if nothing arrived. 0 is always correct."""
+        if self.preempted or self.emitting:
+            return 0
+        decoders, partial, work = self.decoders, self.partial, self.work
+        steps, available = decoders.finish_step - decoders.step, self.cache.free + self.cache.evictable
+        if partial is None:
+            if decoders.count * (steps // self._block_tokens + 1) <= available:  # A bound that nearly always holds.
+                return steps
+        else:
+            chunk_tokens = work.tokens - work.decoding
+            chunks = (partial.prompt_length - 1 - partial.computed) // chunk_tokens if chunk_tokens else 0
+            steps = min(steps, chunks) if self.decoders_run else chunks
+            if steps <= 0:
+                return 0
+            self.chunk_tokens, work.attention_growth = chunk_tokens, chunk_tokens * chunk_tokens
+        if self._blocks_for(steps) <= available:
+            return steps
+        return bisect_right(range(steps), available, key=self._blocks_for) - 1
+
+    def repeat(self, steps: int) -> None:
+        """Takes the blocks of this many more steps like the planned one."""
+        if self.decoders_run:
+            if blocks := self.decoders.blocks_for(steps):
+                self.cache.allocate(blocks)
+            self.decoders.step += steps
+        if self.partial:
+            self._compute(self.partial, steps * self.chunk_tokens)
+
+    def emit(self, end_ns: int) -> None:
+        """Gives out the tokens of the last planned step, which ends at this time."""
+        decoders = self.decoders
+        if self.decoders_run:
+            self.decoded_ns = end_ns
+            while decoders.finish_step == decoders.step:
+                self.finishing.append(request := decoders.pop_finished())
+                request.emitted_ns = end_ns
+        if self.emitting:
+            for request in self.emitting:
+                if request.length == request.prompt_length < request.final_length:
+                    request.release.record.first_token_perf_ns = end_ns
+                request.length += 1
+                request.emitted_ns = end_ns
+                if request.length < request.final_length:
+                    decoders.add(request)
+                else:
+                    self.finishing.append(request)
+            self.emitting.clear()
+
+    def release(self, request: ServedRequest) -> None:
+        """Gives back a request's blocks. Those of its reply become hits, if the next turn repeats it."""
+        whole, rest = divmod(request.computed, self._block_tokens)
+        if request.shared_length > request.prompt_length and whole > request.lease.depth:
+            self._take_reply_path(request)
+            self.cache.publish(request.lease, whole)
+        self.cache.release(request.lease, whole - request.lease.depth, rest > 0)
+        request.computed = 0
+
+    def _decode(self, now_ns: int) -> None:
+        decoders, cache = self.decoders, self.cache
+        blocks = decoders.blocks_for(1)
+        if blocks > cache.free + cache.evictable:
+            self._preempt_for_decoders(now_ns)
+        elif blocks:
+            cache.allocate(blocks)
+        if count := decoders.count:
+            work, self.decoders_run = self.work, True
+            work.tokens = work.decoding = work.context_growth = count
+            work.context = decoders.total_length()
+            decoders.step += 1
+
+    def _prefill(self, budget: int, now_ns: int) -> None:
+        """Spends the budget on the prefill under way, then on restored requests, then on the queue."""
+        self._budget, partial, restoring = budget, self.partial, self.restoring
+        if partial:
+            blocks = self._new_blocks(partial, min(partial.length - partial.computed, budget))
+            if blocks > self.cache.free + self.cache.evictable:
+                self._preempt_newest(now_ns)
+            else:
+                self._schedule_chunk(partial)
+        if self.preempted:
+            return
+        while restoring and restoring[0][0] <= now_ns and self._budget:
+            request = restoring.popleft()[1]
+            self.cache.free += request.reserved_blocks
+            self._start(request, now_ns)
+        if self.waiting:
+            self._admit(now_ns)
+
+    def _admit(self, now_ns: int) -> None:
+        cache, waiting, block_tokens = self.cache, self.waiting, self._block_tokens
+        taken = self.decoders.count + len(self.emitting) + len(self.finishing) + len(self.restoring)
+        while waiting and self._budget and taken < self._max_sequences:
+            request = waiting[0]
+            held, cached, stored = cache.lookup(request.lease.path)
+            most = (request.length - 1) // block_tokens
+            if stored > most:
+                held, cached, stored = min(held, most), min(cached, most), most
+            if most + 1 - held > cache.free + cache.evictable:
+                return
+            waiting.popleft()
+            taken += 1
+            if not request.preemptions:
+                self._on_first_admission(self._number, request, cached, stored)
+            if stored:
+                cache.hold(request.lease, stored)
+            request.computed = stored * block_tokens
+            if stored == cached:
+                self._start(request, now_ns)
+                continue
+            # It also takes the blocks for the rest of its length, or restored requests could block one another.
+            request.reserved_blocks = most + 1 - stored
+            cache.allocate(most + 1 - cached)
+            self._link_free_ns = max(now_ns, self._link_free_ns) + ceil((stored - cached) * self._restore_block_ns)
+            self.restoring.append((self._link_free_ns, request))
+
+    def _start(self, request: ServedRequest, now_ns: int) -> None:
+        request.admission = self._admissions = self._admissions + 1
+        request.queued_ns += now_ns - request.queued_at_ns
+        if request.length > request.prompt_length:
+            request.requeued_ns += now_ns - request.queued_at_ns
+        self._schedule_chunk(request)
+
+    def _schedule_chunk(self, request: ServedRequest) -> None:
+        before, work = request.computed, self.work
+        tokens = min(request.length - before, self._budget)
+        self._budget -= tokens
+        self._compute(request, tokens)
+        work.tokens += tokens
+        prompt_tokens = min(tokens, request.prompt_length - before)
+        if prompt_tokens > 0:
+            work.prompt_tokens += prompt_tokens
+            work.attention += prompt_tokens * (before + prompt_tokens)
+        if request.computed < request.length:
+            self.partial = request
+            return
+        self.partial = None
+        self.emitting.append(request)
+        if prompt_tokens <= 0:
+            work.decoding += 1
+            work.context += request.length
+
+    def _compute(self, request: ServedRequest, tokens: int) -> None:
+        self.cache.allocate(self._new_blocks(request, tokens))
+        request.computed += tokens
+        self.cache.publish(request.lease, request.computed // self._block_tokens)
+
+    def _new_blocks(self, request: ServedRequest, tokens: int) -> int:
+        return -request.computed // self._block_tokens - -(request.computed + tokens) // self._block_tokens
+
+    def _blocks_for(self, steps: int) -> int:
+        blocks = self.decoders.blocks_for(steps) if self.decoders_run else 0
+        return blocks + self._new_blocks(self.partial, steps * self.chunk_tokens) if self.partial else blocks
+
+    def _take_reply_path(self, request: ServedRequest) -> None:
+        if request.reply_path:
+            request.lease.path, request.reply_path = request.reply_path(), None
+
+    def _preempt_for_decoders(self, now_ns: int) -> None:
+        cache, step = self.cache, self.decoders.step
+        for request in self.decoders.in_admission_order():
+            if request.step_offset is None or (request.step_offset + step) % self._block_tokens:
+                continue
+            while request.step_offset is not None and not cache.free + cache.evictable:
+                self._preempt_newest(now_ns)
+            if request.step_offset is not None:
+                cache.allocate(1)
+
+    def _preempt_newest(self, now_ns: int) -> None:
+        self.preempted = True
+        request = self.partial or self.decoders.newest()
+        holding = (other for other in self.finishing if other.computed and other.admission > request.admission)
+        if finishing := max(holding, key=lambda other: other.admission, default=None):
+            self.release(finishing)  # Its last token is already on its way, so it loses nothing.
+            return
+        if request is not self.partial:
+            self.decoders.remove(request)
+            request.emitted_ns = max(request.emitted_ns, self.decoded_ns)
+            whole, rest = divmod(request.computed, self._block_tokens)
+            if self.decoded_ns > now_ns and not rest and whole > request.lease.depth:
+                request.computed -= 1  # The running step fills its last block, too late for that to be cached.
+        self.partial = None
+        # Its own whole blocks join its path, so that it can hit them when it comes back.
+        self._take_reply_path(request)
+        path, whole = request.lease.path, request.computed // self._block_tokens
+        if whole > (path[-1][1] if path else 0):
+            shared = request.shared_length // self._block_tokens
+            private = path.pop()[0] if path and path[-1][1] > shared else Segment(shared, shared, {})
+            path.append((private, whole))
+        self.cache.publish(request.lease, whole)
+        self.release(request)
+        request.queued_at_ns = now_ns
+        request.preemptions += 1
+        self.waiting.appendleft(request)
