@@ -41,15 +41,11 @@ def import_run(
     with collector_paused():
         tool, measurements = _read(source, reading, benchmark)
         graph, by_id = lower(source, measurements, reading)
-        for note in reading.notes.values():
+        notes = {str(note): note.kind for note in reading.notes.values()}
+        for note in notes:
             log.warning(note)
-        trace = Trace(
-            graph,
-            [Source(str(file), tool)],
-            notes=tuple(reading.notes.values()),
-            doubts=tuple(reading.doubts),
-            files=(source.path,),
-        )
+        doubts = tuple(note for note, kind in notes.items() if kind != "note")
+        trace = Trace(graph, [Source(str(file), tool)], notes=tuple(notes), doubts=doubts, files=(source.path,))
         with writing_run(trace, "imported", out, overwrite=overwrite) as writer:
             writer.begin(ORIGIN_NS, ReplayOptions(on_error="continue"), {}, {"description": f"as in {file}"}, [])
             cut_off_ns = 0
