@@ -238,9 +238,10 @@ class Scheduler(ABC):
             return
         if request is not self.partial:
             self.decoders.remove(request)
+            is_decoding_now = self.decoded_ns > now_ns >= request.emitted_ns
             request.emitted_ns = max(request.emitted_ns, self.decoded_ns)
             whole, rest = divmod(request.computed, self._block_tokens)
-            if self.decoded_ns > now_ns and not rest and whole > request.lease.depth:
+            if is_decoding_now and not rest and whole > request.lease.depth:
                 request.computed -= 1  # The running step fills its last block, too late for that to be cached.
         self.partial = None
         # Its own whole blocks join its path, so that it can hit them when it comes back.
