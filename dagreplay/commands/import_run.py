@@ -58,7 +58,7 @@ def import_run(
 
 def _read(file: TraceFile, reading: Reading, benchmark: int | None) -> tuple[str, list[Measured]]:
     if is_request_table(file):
-        return "request table", request_table.measurements(file, reading)
+        return "request table", request_table.measurements(file)
     _, first = next(file.documents(), (0, ""))
     for tool, (mark, read) in TOOLS.items():
         if mark.search(first):

@@ -84,10 +84,22 @@ def model_name(logged: str) -> str:
     return (re.split(r"[/\\]", logged.rstrip("/\\"))[-1] if _PATH_OR_ARN.match(logged) else logged) or "unknown"
 
 
-def mark_compactions(session: Session) -> None:
+def chained_prompt(
+    builder: TreeBuilder, tokens: int, history: Position, history_tokens: int, block_tokens: int = BLOCK_TOKENS
+) -> Position:
+    """The place of a prompt that begins with as much as it can of the first `history_tokens` of an earlier one."""
+    shared = builder.truncate(history, min(tokens, history_tokens) // block_tokens)
+    return builder.extend_private(shared, -(-tokens // block_tokens) - shared[1])
+
+
+def is_compaction(earlier_tokens: int, later_tokens: int) -> bool:
     """For formats that do not mark them: a prompt under half of the one before is a rewritten history."""
+    return 2 * later_tokens < earlier_tokens
+
+
+def mark_compactions(session: Session) -> None:
     for earlier, later in pairwise(session):
-        later.compacted = 2 * later.input_tokens < earlier.input_tokens
+        later.compacted = is_compaction(earlier.input_tokens, later.input_tokens)
 
 
 def attach(child: Session, parent: Session, heard_ns: Sequence[int] | None = None) -> None:
@@ -155,12 +167,10 @@ class ChainedPlays:
             turn.history, turn.spawned_by, turn.joins = None, None, ()
 
     def _place(self, turn: Turn, history: Turn | None, root: Position) -> Position:
-        shared = root
-        if history and history.prompt:
-            tokens = min(turn.input_tokens, history.input_tokens)
-            tokens = min(tokens, turn.cached_tokens) if turn.compacted else tokens
-            shared = self._builder.truncate(history.prompt, tokens // BLOCK_TOKENS)
-        return self._builder.extend_private(shared, -(-turn.input_tokens // BLOCK_TOKENS) - shared[1])
+        if not (history and history.prompt):
+            return chained_prompt(self._builder, turn.input_tokens, root, 0)
+        kept_tokens = min(history.input_tokens, turn.cached_tokens) if turn.compacted else history.input_tokens
+        return chained_prompt(self._builder, turn.input_tokens, history.prompt, kept_tokens)
 
     def graph(self, files: Sequence[TraceFile], format_name: str) -> Graph:
         roots = [draft for drafts in self._plays.values() for draft in drafts if not draft.request.edges]

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from itertools import islice
+from operator import attrgetter
 
 import attrs
 
 from dagreplay.traces.files import TraceFile
+from dagreplay.traces.formats import length_table
 from dagreplay.traces.formats.request_table import REQUIRED_COLUMNS
 from dagreplay.traces.reading import Reading, RowError
 from dagreplay.traces.schema import given_fields
@@ -23,7 +25,7 @@ Reader = Callable[[Sequence[TraceFile], Reading], Graph]
 class Format:
     name: str
     reader: str
-    """As module:function within `formats`. It is imported on use."""
+    """As module:function, or module:object.method, within `formats`. It is imported on use."""
     merges_files: bool = False
     """Whether all files of this format make one input."""
     is_agent_log: bool = False
@@ -31,7 +33,7 @@ class Format:
 
     def read(self, files: Sequence[TraceFile], reading: Reading) -> Graph:
         module, function = self.reader.split(":")
-        reader: Reader = getattr(import_module(f"dagreplay.traces.formats.{module}"), function)
+        reader: Reader = attrgetter(function)(import_module(f"dagreplay.traces.formats.{module}"))
         return reader(files, reading)
 
 
@@ -56,12 +58,18 @@ _RUN_FILE = ("part of a run folder", "Pass the folder itself.")
 _LITERAL_PROMPTS = ("a file of literal prompts", "Write them as a branch log.")
 _REFUSED_HEADS = {
     rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.": ("UTF-16 text", "Save it as UTF-8."),
-    rb"PK\x03\x04": ("a zip archive", _UNPACK),
+    rb"PK\x03\x04": ("a zip archive or a workbook", "Unpack it first, or save the sheet as CSV."),
     rb"\xfd7zXZ|BZh\d|\x28\xb5\x2f\xfd": ("an xz, bzip2 or zstd file", _UNPACK),
     rb".{257}ustar": ("a tar archive", _UNPACK),
     rb"PAR1": ("a Parquet file", "Export its rows as JSONL."),
     rb"version https://git-lfs": ("a Git LFS pointer", "Fetch the real file with git lfs pull."),
-    rb"[^{\n]*Request tokens": ("a BurstGPT CSV file", _CONVERT),
+}
+_BY_COLUMNS = {
+    REQUIRED_COLUMNS: REQUEST_TABLE,
+    length_table.AZURE.required: Format("Azure table", "length_table:AZURE.read"),
+    length_table.BURSTGPT.required: Format("BurstGPT table", "length_table:BURSTGPT.read"),
+    length_table.VIDUR.required: Format("Vidur table", "length_table:VIDUR.read"),
+    length_table.GUIDELLM.required: Format("guidellm table", "length_table:GUIDELLM.read"),
 }
 # The first entry whose keys the first row has, all of them, decides. So an extra field misleads nothing.
 _BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
@@ -95,6 +103,7 @@ _BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
 _WAITS = re.compile(r'"wait_for"\s*:\s*\[|"tool_wait_ms"\s*:\s*"?[0.]*[1-9]')
 _HEAD_BYTES, _TABLE_HEAD_BYTES = 2048, 8192
 _OPENS_A_WEKA_PLAY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{.*"requests"\s*:\s*\[\s*\{\s*"t"\s*:', re.DOTALL)
+_OPENS_JSON = re.compile(r"\ufeff?\s*(\{|\[\s*[{\]])")
 _CODEX_TYPES = (b'"session_meta"', b'"turn_context"', b'"response_item"', b'"event_msg"', b'"compacted"')
 _ROWS_SEARCHED_FOR_A_LOG = 20
 _AROUND_SPANS = ("spans", "batches", "data", "trace", "result", "attributes")
@@ -102,8 +111,13 @@ _HAS_A_SPAN = re.compile(r'"span(?:Id|ID|_id)"\s*:')
 
 
 def is_request_table(file: TraceFile) -> bool:
-    lines = file.head(_TABLE_HEAD_BYTES).decode(errors="replace").splitlines()
-    return not "".join(lines).lstrip("\ufeff \t").startswith(("{", "[")) and bool(find_header(lines, REQUIRED_COLUMNS))
+    return _table_format(file) is REQUEST_TABLE
+
+
+def _table_format(file: TraceFile) -> Format | None:
+    head = file.head(_TABLE_HEAD_BYTES).decode(errors="replace")
+    lines = [] if _OPENS_JSON.match(head) else head.splitlines()
+    return next((kind for columns, kind in _BY_COLUMNS.items() if find_header(lines, columns)), None)
 
 
 def detect(file: TraceFile) -> Format:
@@ -116,8 +130,8 @@ def detect(file: TraceFile) -> Format:
     for pattern, refusal in _REFUSED_HEADS.items():
         if re.match(pattern, head, re.DOTALL):
             raise _refused(file.name, *refusal)
-    if is_request_table(file):
-        return REQUEST_TABLE
+    if not head.startswith(b"{") and (table := _table_format(file)):
+        return table
     documents = file.documents(glance=True)
     line, text = next(documents, (0, ""))
     if not text:
@@ -137,6 +151,9 @@ def detect(file: TraceFile) -> Format:
 def _format_of_row(file: TraceFile, line: int, text: str) -> Format:
     place = file.place(line)
     if not text.lstrip().startswith("{"):
+        if ".csv" in file.name.lower() or ".tsv" in file.name.lower():
+            known = "; ".join(", ".join(columns) for columns in _BY_COLUMNS)
+            raise InputError(f"{file.name}: no row names the columns of a known table. Use one of these: {known}.")
         raise InputError(f"{place}: not a trace: expected a JSON object, found {text.strip()[:40]!r}. {_CONVERT}")
     try:
         keys = given_fields(text)

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -88,15 +89,16 @@ class TraceFile:
         with self._open() as (_, content):
             return content.read(size)
 
-    def text(self) -> str:
-        """The whole file, for formats that are not cut into documents."""
-        content = self.head(MAX_DOCUMENT_CHARS)
-        if len(content) == MAX_DOCUMENT_CHARS:
-            raise InputError(f"{self.name}: is over {MAX_DOCUMENT_CHARS >> 20} MiB. Split it.")
-        try:
-            return content.decode("utf-8-sig")
-        except UnicodeError:
-            raise InputError(f"{self.name}: is not UTF-8. Save it as UTF-8.") from None
+    def lines(self) -> Iterator[str]:
+        """Of a table. A byte that is not UTF-8 is spelt out, so a title in another encoding does no harm."""
+        with self._open() as (stored, content):
+            text = io.TextIOWrapper(content, encoding="utf-8-sig", errors="backslashreplace", newline="")
+            for number, line in enumerate(iter(partial(text.readline, MAX_DOCUMENT_CHARS), ""), 1):
+                if len(line) == MAX_DOCUMENT_CHARS:
+                    raise self._too_long(number)
+                yield line
+                if not number % _LINES_PER_PROGRESS:
+                    self.progress(stored.tell())
 
     def documents(self, *, glance: bool = False) -> Iterator[Document]:
         """One for each line of JSONL. Indented JSON, and an array of rows, are cut up likewise.

@@ -42,7 +42,7 @@ class ReadOptions:
         "Whether a session's later Mooncake rows hold the whole prompt, or only that turn's new tokens.", "auto"
     )
     timestamp_unit: TimestampUnit | None = declared(
-        "The unit of timestamp in headerless Mooncake files (ms if not given)."
+        "The unit of the times in headerless Mooncake files (ms if not given) and in length tables (s)."
     )
     nested_times: NestedTimes = declared(
         "Whether a Weka subagent's request times count from the subagent's start.", "auto"

@@ -70,7 +70,6 @@ BAD_FILES = {
     "nested too deeply": GOOD.encode() + b'{"x":' + b"[" * 200_000 + b"]" * 200_000 + b"}",
     "a file of literal prompts": b'{"model":"m","messages":[]}',
     "no known trace format has the keys ['requests']": b'{"requests":[{"url":"/"}]}',
-    "BurstGPT": b"Timestamp,Model,Request tokens,Response tokens\n5,ChatGPT,472,18\n",
     "dag_jsonl": b'{"session_id":"s","turns":[]}',
     "no known trace format has the keys ['data']": b'{"data":[{"id":"model"}]}',
     "OpenTelemetry export has 0 spans": b'{"resourceSpans":[]}',

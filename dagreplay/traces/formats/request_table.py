@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from dagreplay.traces.files import TraceFile
+from dagreplay.traces.invalid import Invalid, InvalidPlaysError
 from dagreplay.traces.measured import Measured, lower
 from dagreplay.traces.reading import Reading, RowError
 from dagreplay.traces.tables import Table, TableRow
-from graphcore.errors import FAULTS_SHOWN, InputError
+from graphcore.errors import InputError
 from graphcore.graph import Graph
 from graphcore.limits import MAX_TIME_NS, MAX_TOKENS
 from graphcore.units import NS_PER_S
@@ -17,21 +18,23 @@ _ROUNDING_NS = 1_000_000
 
 
 def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
-    return lower(files[0], measurements(files[0], reading), reading)[0]
+    rows = _rows(files[0], reading.invalid)
+    plays = [f"client {row.client}" if row.client else f"session {row.session}" for row in rows]
+    names = list(dict.fromkeys(plays))
+    spoiled = {names[number] for number in reading.invalid.spoiled([name] for name in names)}
+    return lower(files[0], [row for row, play in zip(rows, plays, strict=True) if play not in spoiled], reading)[0]
 
 
-def measurements(file: TraceFile, reading: Reading) -> list[Measured]:
-    found, faults = [], []
-    for row in Table(file, REQUIRED_COLUMNS, _NUMERIC_COLUMNS):
-        try:
-            found.append(_measured(row))
-        except RowError as error:
-            faults.append(f"{file.place(row.line)}: {error}")
-            if len(faults) > FAULTS_SHOWN:
-                break
-    if faults:
-        raise InputError(*faults)
-    return found
+def measurements(file: TraceFile) -> list[Measured]:
+    """Of a run, from which no row may be left out."""
+    try:
+        return _rows(file, Invalid(skip=False))
+    except InvalidPlaysError as error:
+        raise InputError(*error.faults) from None
+
+
+def _rows(file: TraceFile, invalid: Invalid) -> list[Measured]:
+    return list(Table(file, REQUIRED_COLUMNS, _NUMERIC_COLUMNS).each(_measured, invalid, "client", "session"))
 
 
 def _measured(row: TableRow) -> Measured:
@@ -51,19 +54,14 @@ def _measured(row: TableRow) -> Measured:
         output,
         first_token_ns=None if ttft_ns is None else min(end_ns, start_ns + ttft_ns),
         cached_tokens=row.count("cached_tokens", 0, MAX_TOKENS),
-        session=_label(row, "session"),
+        session=row.label("session"),
         prefix_tokens=row.count("prefix_tokens", 0, MAX_TOKENS) or 0,
-        client=_label(row, "client"),
+        client=row.label("client"),
     )
 
 
 def _time_ns(row: TableRow, column: str) -> int | None:
     seconds = row.number(column)
-    if seconds is not None and abs(seconds * NS_PER_S) > MAX_TIME_NS:
+    if seconds is not None and not -MAX_TIME_NS <= seconds * NS_PER_S <= MAX_TIME_NS:
         raise RowError(f"{column} is too large to be in seconds. Convert the column.")
     return None if seconds is None else round(seconds * NS_PER_S)
-
-
-def _label(row: TableRow, column: str) -> str | None:
-    text = row.text(column)
-    return text and text.removesuffix(".0")  # A data frame saves the label 7 as 7.0 in a column with gaps.
