@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dagreplay.support.ownership import is_demo, kind_of
 from dagreplay.traces.detection import CLAUDE_CODE, Format, detect
-from dagreplay.traces.files import TraceFile
+from dagreplay.traces.files import DamagedFileError, TraceFile
 from dagreplay.traces.reading import Reading
 from graphcore.errors import InputError
 from graphcore.wording import counted
@@ -27,8 +27,11 @@ def traces_in(folder: Path, reading: Reading) -> list[Found]:
     logs = {path for path, outcome in outcomes.items() if isinstance(outcome, Format) and outcome.is_agent_log}
     agents_own = _agents_own_folders(folder, logs)
     found, skipped, broken = [], [], []
+    log_folders = {log.parent for log in logs}
     for path in paths:
-        if path not in logs and agents_own and not agents_own.isdisjoint(path.parents):
+        if isinstance(outcomes.get(path), DamagedFileError) and path.parent in log_folders:
+            broken.append(str(outcomes[path]))  # Most likely a log too.
+        elif path not in logs and agents_own and not agents_own.isdisjoint(path.parents):
             skipped.append(path.name)
         elif isinstance(outcome := outcomes.get(path) or _detected(path), Format):
             found.append((TraceFile(str(path), path), outcome))

@@ -236,6 +236,12 @@ def test_only_the_logs_in_an_agents_folder_are_read():
     assert {request.model for request in trace.graph.requests} == {"m", "q.gguf"}
 
 
+def test_a_log_that_cannot_be_read_does_not_vanish():
+    Path(save({"s.jsonl": SAMPLES["claude code"]}), "old.jsonl.gz").write_bytes(b"\x1f\x8b\x08")
+    with pytest.raises(dagreplay.InputError, match=r"old\.jsonl\.gz: the gzip data is cut off"):
+        dagreplay.load("logs")
+
+
 def test_no_text_path_or_user_name_reaches_any_output(cli):
     save(agents_home() | {"ottoline/projects/secret/bad.jsonl": Transcript("bad").row("assistant", 0).prompt(1)})
     for command in ("simulate --out out/run", "convert --out out/v2.jsonl", "sweep --vary lanes=1 --out out/sweep"):
