@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from live.json_text import without_half_pairs
 from live.outputs import render_output
 from live.sse import EventParser
 
@@ -168,6 +169,8 @@ class Reply(ABC):
     def _take_undecodable(self, event: bytes) -> None:
         if type(event) is not bytes:
             self._fail_for_error(event)
+        elif (readable := without_half_pairs(event)) != event:
+            self.take_events([readable], self.last_event_ns or 0)
         elif event.strip() not in (b"", DONE):
             self._fail("malformed event", event)
 

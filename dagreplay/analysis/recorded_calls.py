@@ -23,6 +23,7 @@ from graphcore.errors import InputError
 from graphcore.graph import Endpoint, Play, Relation, Request
 from graphcore.units import NS_PER_S
 from graphcore.wording import counted
+from live.json_text import decode_readable
 from live.protocols import PROTOCOLS
 from live.protocols.items import objects_in, text_of
 
@@ -122,7 +123,8 @@ class CallContent(Displayable):
 
     def to_dict(self) -> dict[str, Any]:
         raw = None if self.raw_reply is None else self.raw_reply.decode(errors="replace")
-        return {**attrs.asdict(self.summary), "headers": self.headers, "input": self.input, "raw_reply": raw}
+        body = self.input and _readable(self.input)
+        return {**attrs.asdict(self.summary), "headers": self.headers, "input": body, "raw_reply": raw}
 
     def tables(self) -> list[Table]:
         call = self.summary
@@ -145,7 +147,7 @@ class CallContent(Displayable):
     def _input_tables(self) -> Iterator[Table]:
         if self.input is None or self.summary.endpoint is None:
             return
-        protocol, settings = PROTOCOLS[self.summary.endpoint], dict(self.input)
+        protocol, settings = PROTOCOLS[self.summary.endpoint], _readable(self.input)
         history = settings.pop(protocol.history_key, None) or []
         system = [text_of(settings.pop(key, None)) for key in protocol.preamble_keys if key != "tools"]
         if tools := objects_in(settings.pop("tools", None)):
@@ -159,6 +161,11 @@ class CallContent(Displayable):
             return
         for item in map(protocol.item, history if isinstance(history, list) else [history]):
             yield Table(title=item.role, notes=["[reasoning]"] * bool(item.reasoning) + [item.text] * bool(item.text))
+
+
+def _readable(body: dict[str, Any]) -> dict[str, Any]:
+    """A copy that can be written as UTF-8."""
+    return decode_readable(json.dumps(body).encode(), dict[str, Any])
 
 
 @overload

@@ -19,8 +19,9 @@ from msgspec.structs import replace
 from dagreplay.journal.events import Details
 from graphcore.graph import Endpoint
 from live.credentials import PROMPT_KEYS, split_credentials
+from live.json_text import decode_entries, decode_fields
 from live.protocols import PROTOCOLS
-from live.protocols.base import Recall, decode_fields
+from live.protocols.base import Recall
 
 NO_LINK = 0
 _PROMPT_PIECE_BYTES = 1024
@@ -28,7 +29,6 @@ _EMPTY_HISTORIES = (b'""', b"[]", b"null")
 _REMOTE_TOOL = re.compile(rb'"(?:mcp|headers|authorization)')
 _HOLE = Raw(b"null")
 _HOLE_FOR_A_STRING = Raw(b'""')
-_decode_entries = msgspec.json.Decoder(list[Raw]).decode
 
 
 class SnapshotError(ValueError):
@@ -66,7 +66,7 @@ class Snapshot:
             elif protocol.name == "completions":
                 entries = [history[at : at + _PROMPT_PIECE_BYTES] for at in range(0, len(history), _PROMPT_PIECE_BYTES)]
             else:
-                entries = [history] if is_string else list(map(bytes, _decode_entries(history)))
+                entries = [history] if is_string else decode_entries(history)
         except (ValueError, RecursionError):
             raise SnapshotError("is not a JSON request body with a list of messages") from None
         if not (entries or lacks):

@@ -10,6 +10,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from dagreplay.support.service import MAX_BODY_BYTES
+from live.json_text import decode_readable
 from live.protocols import PROTOCOLS
 from live.protocols.base import WireProtocol
 
@@ -71,7 +72,7 @@ def api_app(answer: Answer, context_tokens_by_model: Mapping[str, int | None]) -
 
 def decoded_body(data: bytes, kind: type[_Body]) -> _Body:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return decode_readable(data, kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadRequestError(f"Bad request body: {error}") from None
 

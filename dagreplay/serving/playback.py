@@ -9,7 +9,6 @@ from time import perf_counter_ns
 from typing import Literal
 
 import attrs
-import msgspec
 from aiohttp import web
 
 from dagreplay.journal.replies import RawReply, branches_with_replies, raw_reply, recall
@@ -28,6 +27,8 @@ from graphcore.declaring import declared
 from graphcore.errors import InputError
 from graphcore.units import NS_PER_S
 from graphcore.wording import counted
+from live.json_text import decode_readable
+from live.protocols.base import JsonObject
 
 Pace = Literal["instant", "recorded"]
 _REFUSALS_SHOWN = 100
@@ -84,7 +85,7 @@ class Playback(Service):
             return json_response(asked.protocol.error_body(status, message), status)
         if asked.streams and not reply.streamed:
             writer = asked.protocol.writer(asked.model or "", wants_usage=asked.wants_usage)
-            body = writer.streamed(msgspec.json.decode(reply.body))
+            body = writer.streamed(decode_readable(reply.body, JsonObject))
             reply = RawReply(True, body, [(at_ns, len(body)) for at_ns, _ in reply.pace[-1:]])
         return await self._send(request, reply, began_ns, is_cut=commit.details.stopped)
 

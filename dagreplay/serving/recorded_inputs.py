@@ -11,8 +11,8 @@ from dagreplay.journal.snapshot import NO_LINK, Snapshot, StoredCall
 from dagreplay.traces.formats.recordings.commits import Commit
 from graphcore.graph import Endpoint
 from graphcore.tree_builder import common_length
+from live.json_text import decode_fields, decode_readable
 from live.protocols import PROTOCOLS
-from live.protocols.base import decode_fields
 
 _DELIVERY_KEYS = {"stream", "stream_options", "store", "background", "service_tier"}
 _LABEL_KEYS = {"metadata", "client_metadata", "user", "safety_identifier"}
@@ -122,7 +122,7 @@ def _key_at(endpoint: Endpoint, depth: int) -> str:
 
 def _decoded(data: bytes | Raw) -> Any:
     try:
-        return msgspec.json.decode(data or b"null")
+        return decode_readable(data or b"null", object)
     except (ValueError, RecursionError):  # Such as text that is not UTF-8.
         return bytes(data).decode(errors="replace")
 

@@ -11,13 +11,13 @@ from msgspec import Raw
 
 from graphcore.graph import Endpoint
 from live.dialects import Dialect
+from live.json_text import decode_fields
 from live.protocols.items import Item, comparable_content, text_of, without
 from live.reply import Reply, Usage
 
 JsonObject = dict[str, Any]
 Recall = Callable[[str], list[bytes] | None]
 """From an id to the entries of a history that it stands for, if they are known."""
-decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class ReplyWriter(ABC):

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from live.dialects import Dialect
+from live.json_text import decode_entries, decode_readable
 from live.outputs import render_output
 from live.protocols.base import JsonObject, Recall, ReplyWriter, WireProtocol, named_event
 from live.protocols.items import Item, as_text, objects_in, role_of, text_of, without
@@ -20,7 +21,7 @@ _SUMMARY_DELTA = "response.reasoning_summary_text.delta"
 _REASONING_DELTAS = {"response.reasoning_text.delta", "response.reasoning.delta", _SUMMARY_DELTA}
 _DELTAS = _TEXT_DELTAS | _ARGUMENT_DELTAS | _REASONING_DELTAS
 _NULL = Raw(b"null")
-_REFERENCE = re.compile(b'"item_reference"')
+_REFERENCE = re.compile(rb'"i(?:tem_reference"|d"\s*:\s*"[^"]*"\s*\})')  # Its type may be left out.
 _LAST_EVENTS = {"response.completed", "response.incomplete", "response.failed"}
 
 
@@ -66,7 +67,6 @@ class _Event(Struct):
 
 _decode_event = msgspec.json.Decoder(_Event, strict=False).decode
 _decode_response = msgspec.json.Decoder(_Response, strict=False).decode
-_decode_entries = msgspec.json.Decoder(list[Raw] | None).decode
 _decode_item = msgspec.json.Decoder(JsonObject).decode
 
 
@@ -305,10 +305,11 @@ class Responses(WireProtocol):
         if (earlier := recall(str(previous)) if previous else []) is None:
             return f"the earlier response {previous!r}, which was not recorded whole"
         entries = list(earlier)
-        new = [given] if bytes(given)[:1] == b'"' else _decode_entries(given) or []
-        for entry in map(bytes, new):
-            named = _decode_item(entry) if _REFERENCE.search(entry) else {}
-            found = recall(str(named.get("id"))) if named.get("type") == "item_reference" else [entry]
+        new = [] if given == _NULL else [bytes(given)] if bytes(given)[:1] == b'"' else decode_entries(given)
+        for entry in new:
+            named = decode_readable(entry, JsonObject) if _REFERENCE.search(entry) else {}
+            is_reference = named.get("type") == "item_reference" or without(named).keys() == {"id"}
+            found = recall(str(named.get("id"))) if is_reference else [entry]
             if found is None:
                 return f"the earlier item {named.get('id')!r}, which was not recorded"
             entries += found

@@ -130,7 +130,13 @@ def test_a_response_can_be_named_before_its_stream_has_closed():
 
 
 @pytest.mark.parametrize(
-    "state", [{"previous_response_id": "resp_old"}, {"conversation": "c1"}, {"input": [{"type": "item_reference"}]}]
+    "state",
+    [
+        {"previous_response_id": "resp_old"},
+        {"conversation": "c1"},
+        {"input": [{"type": "item_reference"}]},
+        {"input": [{"id": "msg_old"}]},
+    ],
 )
 def test_a_call_that_needs_the_servers_memory_is_unreplayable_and_so_is_what_builds_on_it(cli, caplog, state):
     with scripted(numbered_replies()) as (url, calls):
@@ -289,3 +295,28 @@ def test_a_recorded_fan_out_waits_for_its_slowest_helper_and_not_for_the_recorde
 def test_a_recorded_fan_out_predicts_the_agent_on_a_server_ten_times_slower():
     predicted_s, real_s = fan_out_prediction()
     assert predicted_s == pytest.approx(real_s, rel=0.05)
+
+
+@pytest.mark.parametrize("endpoint", PROTOCOLS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_half_of_an_emoji_is_recorded_replayed_and_played_back_as_it_was(cli, endpoint, stream):
+    async def answer(call):
+        response = await numbered_replies(lambda _: "A long enough reply, cut HALF")(call)
+        response.body = response.body.replace(b"HALF", rb"\ud83d")
+        return response
+
+    texts = ["whole \U0001f600, a path \\ud83d, and cut \ud83d", "\ude00 rest"]
+    fields = {"stream": stream, "stop": ["\ud83d"]}
+    with scripted(answer) as (url, calls):
+        with dagreplay.record(url, "j.db") as proxy:
+            reply = ask(proxy.url, endpoint, *texts, **fields)
+        assert dagreplay.run("j.db", "run", url=url).exit_code == 0
+    history_key = PROTOCOLS[endpoint].history_key
+    assert frozen_bodies() == [request_body(endpoint, *texts, **fields)]
+    assert calls[1].body[history_key] == calls[0].body[history_key]
+    assert dagreplay.show("j.db", "0").output == "A long enough reply, cut \ufffd"
+    assert "and cut \ufffd" in cli("show", "j.db", 0).out
+    assert json.loads(cli("show", "j.db", 0, "--json").out)["input"]["stop"] == ["\ufffd"]
+    assert dagreplay.show("j.db", "0").input == calls[0].body
+    with dagreplay.serve(journal="j.db") as playback:
+        assert ask(playback.url, endpoint, *texts, **fields) == reply

@@ -8,10 +8,10 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
 from operator import attrgetter
 
-import msgspec
 from msgspec import Struct
 
 from dagreplay.journal.snapshot import NO_LINK, History, StoredCall
+from live.json_text import decode_readable
 from live.protocols import PROTOCOLS
 from live.protocols.base import WireProtocol
 from live.protocols.items import Item, text_of
@@ -19,7 +19,6 @@ from live.protocols.items import Item, text_of
 _TEXT = attrgetter("item.text")
 _SIBLINGS_PER_GENERATION = 4096
 _NOTHING = Item("system", "")
-_decode = msgspec.json.Decoder().decode
 
 
 class Node(Struct, eq=False, gc=False):
@@ -104,7 +103,8 @@ def _read(protocol: WireProtocol, field: str, piece: bytes) -> Item:
     if protocol.name == "completions":
         return Item("prompt", piece.decode(errors="replace"))
     try:
-        return Item("system", text_of(_decode(piece))) if field else protocol.item(_decode(piece))
+        value = decode_readable(piece, object)
+        return Item("system", text_of(value)) if field else protocol.item(value)
     except (ValueError, RecursionError):  # Such as text that is not UTF-8.
         return Item("system" if field else "user", piece.decode(errors="replace"))
 

@@ -15,7 +15,7 @@ from dagreplay.traces.formats.recordings.commits import Commit, Recording
 from dagreplay.traces.formats.recordings.lowering import lower
 from dagreplay.traces.reading import Reading
 from graphcore.graph import Endpoint, Graph
-from live.protocols.base import decode_fields
+from live.json_text import decode_fields
 
 _decode_details = msgspec.json.Decoder(Details).decode
 
