@@ -8,6 +8,7 @@ from typing import Any
 
 HIDDEN = "***"
 _UNMISTAKABLE_CHARS = 8
+_PLAIN_WORD = re.compile("[a-z]{1,12}")
 _PLAIN_RUN = re.compile("[A-Za-z0-9]+")
 
 PROMPT_KEYS = frozenset(
@@ -20,7 +21,7 @@ _SCHEMA_KEYS |= {"input_schema", "output_schema", "input_examples"}
 
 # Matched against a key's words, joined by underscores.
 _CREDENTIAL_NAME = re.compile(
-    r"(^|_)(secret|password|passwd|passphrase|credentials?|authorization|cookie|bearer|jwt)(key)?(_|$)"
+    r"(^|_)(secrets?|password|passwd|passphrase|credentials?|authorization|cookie|bearer|jwt)(key)?(_|$)"
     r"|(_|api|access|private)keys?(_id|_\d+)?$|(^|_|api|access|auth)token(_\d+)?$|connection_string$|(^|_)auth$"
 )
 _HARMLESS_NAME = re.compile(
@@ -30,7 +31,8 @@ _HARMLESS_NAME = re.compile(
 _CREDENTIAL_HOLDER = re.compile(r"(^|_)(authentication|headers|query|params)$")
 _CREDENTIAL_IN_HOLDER = re.compile(r"(^|_)(key|sig|signature)$")
 _CREDENTIAL_VALUE = re.compile(
-    r"\w[\w+.-]*://[^\s/@]*:[^\s/@]+@|\w+://\S*[?&](api[-_]?key|key|token|sig)=|Bearer \S{8,}$"
+    r"\w[\w+.-]*://[^\s/@]*:[^\s/@]+@|Bearer \S{8,}$"
+    r"|\w+://\S*[?&](?i:([\w-]*([-_]|api))?(key|token|sig|secret|password))="
 )
 
 
@@ -63,7 +65,9 @@ def _entry(item: Any, holder: str) -> tuple[str, Any]:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Mapping) and value.keys() >= {"name", "value"}:  # The rest only says where it is used.
+        yield from _texts(value["value"])
+    elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(item)
     elif isinstance(value, str):
@@ -119,12 +123,16 @@ class Redactor:
 
 
 def without_secrets(reply: bytes, secrets: Iterable[str]) -> bytes:
-    """A reply's bytes, unchanged unless the server has echoed a secret."""
+    """A reply's bytes, unchanged unless the server has echoed a secret.
+
+    A plain word, such as the `anything` that people give a local server as its key, is in a reply only by chance.
+    """
     # No encoder escapes a letter or a digit, so this cheap search spares nearly every reply the slow one.
     suspects = [
         secret
         for secret in secrets
         if max(_PLAIN_RUN.findall(secret.rpartition(" ")[2]), key=len, default="").encode() in reply
+        and not _PLAIN_WORD.fullmatch(secret.rpartition(" ")[2])
     ]
     if not suspects:
         return reply

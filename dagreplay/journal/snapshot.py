@@ -26,7 +26,8 @@ from live.protocols.base import Recall
 NO_LINK = 0
 _PROMPT_PIECE_BYTES = 1024
 _EMPTY_HISTORIES = (b'""', b"[]", b"null")
-_REMOTE_TOOL = re.compile(rb'"(?:mcp|headers|authorization)')
+_REMOTE_TOOL = re.compile(rb'"(?:mcp|headers|authorization|domain_secrets)')
+_MCP_TOOL = b'"mcp"'
 _HOLE = Raw(b"null")
 _HOLE_FOR_A_STRING = Raw(b'""')
 
@@ -67,6 +68,10 @@ class Snapshot:
                 entries = [history[at : at + _PROMPT_PIECE_BYTES] for at in range(0, len(history), _PROMPT_PIECE_BYTES)]
             else:
                 entries = [history] if is_string else decode_entries(history)
+            if protocol.name == "responses" and _MCP_TOOL in history and not is_string:
+                cleaned = [_entry_without_credentials(entry) for entry in entries]
+                entries = [entry for entry, _ in cleaned]
+                secrets += tuple(secret for _, found in cleaned for secret in found)
         except (ValueError, RecursionError):
             raise SnapshotError("is not a JSON request body with a list of messages") from None
         if not (entries or lacks):
@@ -111,9 +116,16 @@ def _without_credentials(fields: dict[str, Raw]) -> tuple[dict[str, Raw], tuple[
     return kept, secrets
 
 
+def _entry_without_credentials(entry: bytes) -> tuple[bytes, tuple[str, ...]]:
+    """A history can define more tools, as the result of a search for them."""
+    fields = decode_fields(entry) if _MCP_TOOL in entry and entry[:1] == b"{" else {}
+    tools, found = _field_without_credentials("tools", bytes(fields.get("tools", _HOLE)))
+    return msgspec.json.encode({**fields, "tools": tools}) if found else entry, found
+
+
 @lru_cache(256)  # Most fields, and above all the long list of tools, repeat with every call.
 def _field_without_credentials(key: str, value: bytes) -> tuple[Raw | None, tuple[str, ...]]:
-    if key == "tools" and not _REMOTE_TOOL.search(value):  # Only a tool that is a remote server has a login.
+    if key == "tools" and not _REMOTE_TOOL.search(value):  # Only a tool that reaches a server has a login.
         return Raw(value), ()
     cleaned, found = split_credentials({key: json.loads(value)})
     if not found:

@@ -52,8 +52,11 @@ class Recorder:
     def conclude(self, call: OpenCall, details: Details, reply: RawReply | None, secrets: list[str]) -> None:
         self._attempts.end(call.branch, failed=bool(details.failure))
         if reply and (secrets := [*secrets, *call.secrets]):
-            reply = attrs.evolve(reply, body=without_secrets(reply.body, secrets))
-            details = replace(details, output=without_secrets((details.output or "").encode(), secrets).decode())
+            output = without_secrets((details.output or "").encode(), secrets).decode()
+            # A stream has its output in pieces, where no search would find the secret.
+            is_in_pieces = reply.streamed and output != details.output
+            reply = None if is_in_pieces else attrs.evolve(reply, body=without_secrets(reply.body, secrets))
+            details = replace(details, output=output)
         try:
             self._store.append("outcome", call.branch, details=details, reply=reply)
         except RunError as error:

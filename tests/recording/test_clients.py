@@ -320,3 +320,38 @@ def test_half_of_an_emoji_is_recorded_replayed_and_played_back_as_it_was(cli, en
     assert dagreplay.show("j.db", "0").input == calls[0].body
     with dagreplay.serve(journal="j.db") as playback:
         assert ask(playback.url, endpoint, *texts, **fields) == reply
+
+
+def test_no_credential_of_a_hosted_tool_is_stored():
+    def body(**login):
+        policy = {"domain_secrets": [{"domain": "docs.example", "name": "TOKEN", "value": "secret-shell"}]}
+        shell = {"type": "shell", "environment": {"network_policy": policy if login else {}}}
+        urls = ["https://h/mcp?access_token=secret-url", "https://h/mcp?v=1&searchApiKey=secret-url"]
+        remote = [{"type": "mcp", **({"server_url": url} if login else {})} for url in urls]
+        found = {"type": "tool_search_output", "tools": [{"type": "mcp", **login}]}
+        return {"tools": [shell, *remote], "input": [{"role": "user", "content": "mcp"}, found]}
+
+    echo = numbered_replies(lambda _: "See docs.example: secret-shell secret-found")
+    with scripted(echo) as (url, _), dagreplay.record(url, "j.db") as proxy:
+        send(proxy.url, json.dumps(body(authorization="secret-found")), path="/v1/responses")
+    assert (frozen_bodies(), dagreplay.show("j.db", "0").output) == ([body()], "See docs.example: *** ***")
+    assert b"secret-" not in Path("j.db").read_bytes()
+
+
+def test_a_key_that_a_stream_echoes_in_pieces_is_not_stored():
+    async def echo(call):
+        writer = PROTOCOLS["chat"].writer("served")
+        stream = writer.tokens("sk-first", 1) + writer.tokens("-second", 1) + writer.closing("", Usage())
+        return web.Response(body=stream, content_type="text/event-stream")
+
+    with scripted(echo) as (url, _), dagreplay.record(url, "j.db") as proxy:
+        ask(proxy.url, "chat", "hi", headers={"authorization": "Bearer sk-first-second"}, stream=True)
+    call = dagreplay.show("j.db", "0")
+    assert (call.output, call.raw_reply) == ("***", None)
+
+
+def test_a_placeholder_for_a_key_leaves_replies_as_they_were():
+    with scripted(numbered_replies(lambda _: "Ask me anything.")) as (url, _), dagreplay.record(url, "j.db") as proxy:
+        _, reply = ask(proxy.url, "chat", "hi", headers={"authorization": "Bearer anything"})
+    call = dagreplay.show("j.db", "0")
+    assert (call.output, call.raw_reply) == ("Ask me anything.", reply)
