@@ -106,7 +106,7 @@ def write_journal(path: Path, total: int) -> None:
         clock_ns[0] = s_to_ns(at_s)
         call = recorder.commit(f"call-{number}", chat, json.dumps(body).encode(), CIMultiDict(), clock_ns[0])
         observation = Observation(chat, lambda: clock_ns[0])
-        observation.begin_reply(200, "application/json", None)
+        observation.begin_reply(200, None)
         clock_ns[0] += s_to_ns(1)
         usage = {"prompt_tokens": 150 * len(body["messages"]), "completion_tokens": 60}
         reply = {"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}

@@ -20,7 +20,7 @@ class Observation:
         """Called once, when the model has said that its reply is complete."""
         self._started_ns = now_ns()
         self._ended_ns: int | None = None
-        self._streamed = True
+        self._streamed: bool | None = None
         self._decompress: Callable[[bytes], bytes] = bytes
         self._body = bytearray()
         self._pace: list[tuple[int, int]] = []
@@ -28,10 +28,9 @@ class Observation:
     def dispatch(self) -> None:
         self._started_ns = self._now_ns()
 
-    def begin_reply(self, status: int, content_type: str, encoding: str | None) -> None:
+    def begin_reply(self, status: int, encoding: str | None) -> None:
         if status != 200:
             self.fail(f"HTTP {status}")
-        self._streamed = content_type != "application/json"
         try:
             self._decompress = decompressor(encoding, _MAX_REPLY_BYTES)
         except DecompressionError as error:
@@ -49,11 +48,13 @@ class Observation:
         self._pace.append((now_ns - self._started_ns, len(self._body)))
         if len(self._body) > _MAX_REPLY_BYTES:
             return self.fail("the reply is too large to record")
+        if self._streamed is None and (opening := data.lstrip()):  # Like the SDKs, we do not trust the content type.
+            self._streamed = opening[:1] != b"{"
         if self._streamed:
             self.reply.feed(data, now_ns)
         if at_eof:
             self._ended_ns = now_ns
-            self.reply.take_events([bytes(self._body)] if self._body and not self._streamed else [], now_ns)
+            self.reply.take_events([bytes(self._body)] if self._streamed is False else [], now_ns)
             self.reply.end(now_ns)
         if self.on_finish and self.reply.finished and not self.reply.fault:
             self.on_finish()
@@ -77,4 +78,4 @@ class Observation:
         if reply.fault:
             return replace(details, failure=reply.fault[0]), None
         details = replace(with_reply(details, reply), stopped=not reply.finished)
-        return details, RawReply(self._streamed, bytes(self._body), self._pace)
+        return details, RawReply(bool(self._streamed), bytes(self._body), self._pace)

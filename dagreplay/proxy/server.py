@@ -70,6 +70,7 @@ class _Proxy:
         self._writer = ThreadPoolExecutor(1, "dagreplay-journal")  # A slow disk must not hold up other streams.
         self._last_write: Future[Any] = self._writer.submit(int)
         self._open_requests = 0
+        self._is_stopping = False
         self._branches = map(f"{secrets.token_hex(3)}-{{}}".format, count())
         self._unix_offset_ns = time.time_ns() - time.perf_counter_ns()
 
@@ -77,7 +78,11 @@ class _Proxy:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
         app.cleanup_ctx.append(self._lifetime)
+        app.on_shutdown.append(self._begin_stopping)
         return app
+
+    async def _begin_stopping(self, _: web.Application) -> None:
+        self._is_stopping = True
 
     async def _lifetime(self, _: web.Application) -> AsyncIterator[None]:
         async with Connections(
@@ -126,6 +131,8 @@ class _Proxy:
         try:
             return await self._forward(request, body, observation)
         finally:
+            if self._is_stopping and not observation.reply.finished:
+                observation.fail("the proxy was stopped during the call")
             observation.close()
             self._write(partial(self._conclude, call, observation, request))
 
@@ -185,7 +192,7 @@ class _Proxy:
                     status=reply.status, reason=reply.reason, headers=_end_to_end(reply.headers)
                 )
                 if observation:
-                    observation.begin_reply(reply.status, reply.content_type, reply.headers.get("content-encoding"))
+                    observation.begin_reply(reply.status, reply.headers.get("content-encoding"))
                 await answer.prepare(request)
                 while data := await reply.content.readany():
                     if observation:

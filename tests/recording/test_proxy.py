@@ -197,3 +197,36 @@ def test_calls_with_one_input_are_told_apart_by_the_reply_that_is_repeated():
         ["reply 1", "reply 3"],
         ["reply 2", "reply 4"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body"),
+    [
+        ("text/plain", b'\n {"choices":[{"message":{"content":"hello"},"finish_reason":"stop"}]}'),
+        ("application/json", stream_bytes("hello", 11, 2)),
+    ],
+)
+def test_a_reply_is_recorded_whatever_its_content_type_says(content_type, body):
+    async def mislabelled(call):
+        return web.Response(body=body, content_type=content_type)
+
+    with scripted(mislabelled) as (url, _), dagreplay.record(url, "j.db") as proxy:
+        send(proxy.url, chat("hi"))
+    assert dagreplay.show("j.db", "0").output == "hello"
+
+
+def test_a_reply_that_the_proxys_own_end_cuts_short_is_not_taken_for_a_short_one():
+    async def endless(call):
+        response = web.StreamResponse()
+        await response.prepare(call.request)
+        await response.write(b'data: {"choices":[{"delta":{"content":"Once"}}]}\n\n')
+        await asyncio.sleep(60)
+
+    with scripted(endless) as (url, _), dagreplay.record(url, "j.db") as proxy, connect(proxy.url) as connection:
+        connection.request("POST", "/v1/chat/completions", chat("hi"))
+        with connection.getresponse() as response:
+            response.readline()
+            proxy.close()
+    assert [call.status for call in dagreplay.show("j.db").left_out] == [
+        "failed: the proxy was stopped during the call"
+    ]
