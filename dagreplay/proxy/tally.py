@@ -9,12 +9,12 @@ from dagreplay.journal.events import Details
 from dagreplay.support.basics import log
 from dagreplay.support.display import format_ns
 from graphcore.wording import counted
+from live.protocols import TOKEN_COUNTING_PATHS
 
 _LINES_BEFORE_THINNING = 100
 _THINNED_LINE_EVERY_S = 2
 _PATHS_NAMED = 20
 _OTHER_PATHS = "other paths"
-_NOT_MODEL_CALLS = ("/count_tokens", "/input_tokens", "/tokenize", "/detokenize")
 
 
 @attrs.define
@@ -62,7 +62,7 @@ class Tally:
 
     def passed(self, path: str, cause: str) -> None:
         unrecorded = self.counts.unrecorded
-        if path.endswith(_NOT_MODEL_CALLS):
+        if path.endswith(TOKEN_COUNTING_PATHS):
             return
         name = path if path in unrecorded or len(unrecorded) < _PATHS_NAMED else _OTHER_PATHS
         unrecorded[name] += 1

@@ -40,7 +40,11 @@ class Asked:
     wants_usage: bool
 
     @classmethod
-    def of(cls, protocol: WireProtocol, data: bytes) -> "Asked":
+    async def of(cls, protocol: WireProtocol, request: web.Request) -> "Asked":
+        try:
+            data = await request.read()
+        except web.RequestPayloadError:
+            raise BadRequestError("Bad request body: it is not in the encoding that its headers name.") from None
         read = decoded_body(data, _Delivery)
         wants_usage = bool(read.stream_options and read.stream_options.include_usage)
         return cls(protocol, data, read.model, bool(read.stream), wants_usage)
@@ -49,23 +53,31 @@ class Asked:
 Answer = Callable[[web.Request, Asked], Awaitable[web.StreamResponse]]
 
 
-def api_app(answer: Answer, context_tokens_by_model: Mapping[str, int | None]) -> web.Application:
+def listing_app(context_tokens_by_model: Mapping[str, int | None]) -> web.Application:
+    """Everything but the model calls."""
+
     async def list_models(_: web.Request) -> web.Response:
         common = {"object": "model", "created": 0, "owned_by": "dagreplay"}
         models = [{"id": name, **common, "max_model_len": limit} for name, limit in context_tokens_by_model.items()]
         return json_response({"object": "list", "data": models})
-
-    async def handle(protocol: WireProtocol, request: web.Request) -> web.StreamResponse:
-        try:
-            return await answer(request, Asked.of(protocol, await request.read()))
-        except BadRequestError as error:
-            return json_response(protocol.error_body(400, str(error)), 400)
 
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_get("/health", list_models)
     for root in ("/v1", ""):
         app.router.add_get(f"{root}/models", list_models)
         app.router.add_get(f"{root}/responses", _refuse_websocket)
+    return app
+
+
+def api_app(answer: Answer, context_tokens_by_model: Mapping[str, int | None]) -> web.Application:
+    async def handle(protocol: WireProtocol, request: web.Request) -> web.StreamResponse:
+        try:
+            return await answer(request, await Asked.of(protocol, request))
+        except BadRequestError as error:
+            return json_response(protocol.error_body(400, str(error)), 400)
+
+    app = listing_app(context_tokens_by_model)
+    for root in ("/v1", ""):
         app.add_routes(web.post(root + protocol.path, partial(handle, protocol)) for protocol in PROTOCOLS.values())
     return app
 

@@ -14,11 +14,11 @@ from aiohttp import web
 from dagreplay.journal.replies import RawReply, branches_with_replies, raw_reply, recall
 from dagreplay.journal.snapshot import CallSettings, Snapshot, SnapshotError
 from dagreplay.journal.store import opened_to_read
-from dagreplay.serving.api import Asked, BadRequestError, api_app, json_response
+from dagreplay.serving.api import Asked, BadRequestError, json_response, listing_app
 from dagreplay.serving.recorded_inputs import RecordedInputs
 from dagreplay.support.basics import PathLike, log
 from dagreplay.support.collector import collector_paused
-from dagreplay.support.service import Service
+from dagreplay.support.service import Service, error_response
 from dagreplay.traces.detection import JOURNAL, detect
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.formats.recordings.commits import Commit
@@ -28,7 +28,8 @@ from graphcore.errors import InputError
 from graphcore.units import NS_PER_S
 from graphcore.wording import counted
 from live.json_text import decode_readable
-from live.protocols.base import JsonObject
+from live.protocols import PROTOCOLS, TOKEN_COUNTING_PATHS, protocol_at
+from live.protocols.base import JsonObject, WireProtocol
 
 Pace = Literal["instant", "recorded"]
 _REFUSALS_SHOWN = 100
@@ -62,22 +63,34 @@ class Playback(Service):
         self.counts = PlaybackCounts()
         envelopes = {(commit.call.envelope, commit.call.endpoint) for commit in commits if commit.call}
         models = sorted(filter(None, {CallSettings.of(*envelope).model for envelope in envelopes}))
-        super().__init__(partial(api_app, self._answer, dict.fromkeys(models)), host, port)
+        super().__init__(partial(self._app, models), host, port)
         log.info(f"Playing back {counted(len(self._playable), 'call')} from {journal}.")
 
     def summarise(self) -> None:
         text = f"Played back {counted(self.counts.answered, 'call')}, and refused {self.counts.refused:,}."
         (log.warning if self.counts.refused else log.info)(text)
 
-    async def _answer(self, request: web.Request, asked: Asked) -> web.StreamResponse:
-        began_ns = perf_counter_ns()
+    def _app(self, models: list[str]) -> web.Application:
+        app = listing_app(dict.fromkeys(models))
+        app.router.add_post("/{path:.*}", self._answer)  # The proxy records under any root, such as Azure's.
+        return app
+
+    def _refuse(self, protocol: WireProtocol, status: int, cause: str) -> web.Response:
+        self.counts.refused += 1
+        if self.counts.refused <= _REFUSALS_SHOWN:
+            log.warning(f"Refused a call. {cause}")
+        return json_response(protocol.error_body(status, f"dagreplay playback: {cause}"), status)
+
+    async def _answer(self, request: web.Request) -> web.StreamResponse:
+        if request.path.endswith(TOKEN_COUNTING_PATHS):
+            return error_response(404, "dagreplay playback: a journal has no counts of tokens.")
+        if (protocol := protocol_at(request.path)) is None:
+            return self._refuse(PROTOCOLS["chat"], 404, f"A journal has no calls to {request.path}.")
         try:
+            asked, began_ns = await Asked.of(protocol, request), perf_counter_ns()
             commit, reply = self._recorded(asked)
         except (BadRequestError, InputError) as error:
-            self.counts.refused += 1
-            if self.counts.refused <= _REFUSALS_SHOWN:
-                log.warning(f"Refused a call. {error}")
-            raise BadRequestError(f"dagreplay playback: {error}") from None
+            return self._refuse(protocol, 400, str(error))
         self.counts.answered += 1
         if reply is None:
             status = _failure_status(commit) or 500

@@ -7,6 +7,8 @@ from live.protocols.messages import Messages
 from live.protocols.responses import Responses
 
 PROTOCOLS: dict[Endpoint, WireProtocol] = {p.name: p for p in (Chat(), Completions(), Messages(), Responses())}
+TOKEN_COUNTING_PATHS = ("/count_tokens", "/input_tokens", "/tokenize", "/detokenize")
+"""How the paths end whose POSTs are no model calls."""
 
 
 def protocol_at(path: str) -> WireProtocol | None:

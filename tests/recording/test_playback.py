@@ -200,3 +200,21 @@ def test_the_command_is_loud_about_each_refusal():
         said = process.communicate()[1]
     assert "this has 'ho', and that had 'hi'" in said
     assert "Played back 1 call, and refused 1." in said
+
+
+def test_a_call_is_played_back_under_whatever_root_it_was_recorded():
+    body, path = json.dumps(request_body("chat", "hi")), "/openai/deployments/m/chat/completions?api-version=1"
+    with scripted(numbered_replies()) as (url, _), dagreplay.record(url, "j.db") as proxy:
+        reply = send(proxy.url, body, path=path)
+    with dagreplay.serve(journal="j.db") as playback:
+        assert (send(playback.url, body, path=path), reply[0]) == (reply, 200)
+
+
+def test_every_model_call_that_gets_no_answer_is_counted_as_refused():
+    recorded(("chat", "hi", {}))
+    with dagreplay.serve(journal="j.db") as playback:
+        assert b"has no calls to /v1/embeddings" in send(playback.url, b"{}", path="/v1/embeddings")[1]
+        assert "Bad request body" in refusal(send(playback.url, b"{"))
+        assert "encoding" in refusal(send(playback.url, b"not packed", {"content-encoding": "gzip"}))
+        assert send(playback.url, b"{}", path="/v1/messages/count_tokens")[0] == 404
+    assert playback.counts.refused == 3
