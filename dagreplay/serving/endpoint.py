@@ -14,6 +14,7 @@ from dagreplay.server_files.loading import ServerLike, Settings, load_scenario
 from dagreplay.serving.api import Asked, BadRequestError, api_app, decoded_body, json_response
 from dagreplay.serving.paced_model import Generation, PacedModel
 from dagreplay.serving.playback import Playback, PlaybackOptions
+from dagreplay.serving.stored_responses import StoredResponses
 from dagreplay.support.keywords import with_keywords
 from dagreplay.support.service import Service
 from graphcore.errors import InputError
@@ -64,6 +65,7 @@ def serve(
 class _Endpoint:
     def __init__(self, scenario: Scenario) -> None:
         self._model = PacedModel(scenario)
+        self._stored = StoredResponses()
         self._limit = scenario.config.largest_request_tokens if isinstance(scenario.config, Batching) else None
 
     def app(self) -> web.Application:
@@ -72,9 +74,7 @@ class _Endpoint:
         return app
 
     async def _complete(self, request: web.Request, asked: Asked) -> web.StreamResponse:
-        protocol, body = asked.protocol, decoded_body(asked.data, dict[str, Any])
-        if body.get("previous_response_id") or body.get("conversation"):
-            raise BadRequestError("A simulated server keeps no conversations. Send the whole input with each request.")
+        protocol, body = asked.protocol, decoded_body(self._stored.made_whole(asked).data, dict[str, Any])
         prompt, output = _prompt_tokens(protocol, body), _output_tokens(protocol, body)
         if not prompt:
             raise BadRequestError(f"The request has no {protocol.history_key}.")
@@ -83,6 +83,8 @@ class _Endpoint:
         request_id, model = unquote(request.headers.get(REQUEST_ID, "")), asked.model or MODEL_NAME
         generation = self._model.submit(request_id, request.headers.get(SESSION), model, prompt, output)
         writer = protocol.writer(model, wants_usage=asked.wants_usage)
+        if protocol.name == "responses" and body.get("store") is not False:
+            self._stored.keep(body, writer.whole(_TOKEN_TEXT * output, Usage()))
         if asked.streams:
             return await _stream(request, writer, generation, len(prompt))
         while not generation.over:

@@ -1,6 +1,7 @@
 """An HTTP server on a thread of its own, so that a script or a notebook can go on beside it."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -8,7 +9,9 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from dagreplay.support.basics import log
 from dagreplay.support.interrupts import deferred_signals
 from graphcore.errors import InputError
 from live.runtime import raise_open_file_limit, run_on_this_thread
@@ -19,6 +22,18 @@ HEADER_LIMITS: dict[str, Any] = {"max_line_size": 2**20, "max_field_size": 2**20
 _BACKLOG = 8192
 _SHUTDOWN_S = 0.5
 _POLL_S = 0.1
+
+
+def _is_safe_to_log(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line that it could not parse, which may hold a key."""
+    error = record.exc_info and record.exc_info[1]
+    if isinstance(error, HttpProcessingError):
+        log.warning("Refused a request that is not valid HTTP. Look for a stray line end in its key or other headers.")
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+_server_log = logging.getLogger("aiohttp.server.dagreplay")
+_server_log.addFilter(_is_safe_to_log)
 
 
 def error_response(status: int, message: str) -> web.Response:
@@ -36,7 +51,7 @@ class Service:
         async def main() -> None:
             self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
             options = {"handler_cancellation": True, "shutdown_timeout": _SHUTDOWN_S, **HEADER_LIMITS, **runner_options}
-            runner = web.AppRunner(make_app(), access_log=None, **options)
+            runner = web.AppRunner(make_app(), access_log=None, logger=_server_log, **options)
             await runner.setup()
             try:
                 await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
