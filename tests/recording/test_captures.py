@@ -30,7 +30,7 @@ def record(calls, path):
             open_calls[number] = committed, Observation(protocol, lambda: clock_ns[0])
             continue
         committed, observation = open_calls[number]
-        observation.begin_reply(200, "application/json" if "reply" in call else "text/event-stream", None)
+        observation.begin_reply(200, None)
         events = [f"data: {json.dumps(e['data'])}\n\n" for e in call.get("events", []) if e["data"] != "[DONE]"]
         observation.feed(("".join(events) or json.dumps(call["reply"])).encode(), at_eof=True)
         if state := observation.reply.server_state():
