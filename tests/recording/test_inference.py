@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from graphcore.deadline import timeline
 from live.words import WORDS
 from tests.recording.scenes import Scene, assistant, user
 from tests.support.traces import MS
@@ -306,3 +307,82 @@ def test_reply_tokens_count_only_a_reply_that_follows_its_whole_prompt(
         change(agent)
     agent.turn("t1", 2, results=["a.py"], prompt_tokens=next_prompt_tokens, completion_tokens=1)
     assert (reply_tokens(scene), scene.edges()["t1"]) == ([0, expected], ["sequence t0"])
+
+
+def alone(scene, system, name, at_s, text, say, **details):
+    return scene.agent(system, ()).turn(name, at_s, text, say=say, **details)
+
+
+@pytest.mark.parametrize(("gap_s", "plays"), [(0.01, 1), (0.5, 2)])
+def test_an_agent_that_gets_the_users_message_as_a_router_ends_waited_for_it(scene, gap_s, plays):
+    alone(scene, "Route.", "route", 0, f"Which desk is this for? {TASK_A}", "billing")
+    alone(scene, "You do billing.", "answer", 1 + gap_s, TASK_A, ANSWER_A)
+    assert len(scene.plays()) == plays
+
+
+def test_each_speaker_waits_for_the_supervisor_that_chose_it(scene):
+    said = [TASK_A]
+    for number, (speaker, answer) in enumerate([("writer", ANSWER_A), ("critic", ANSWER_B), ("writer", SUMMARY)]):
+        alone(scene, "Choose.", f"choose{number}", 2.02 * number, "\n".join([*said, "Who is next?"]), speaker)
+        scene.agent(speaker, (), map(user, said)).turn(f"speak{number}", 2.02 * number + 1.01, say=answer)
+        said.append(answer)
+    (play,) = scene.graph().plays
+    slower = timeline(play, lambda request: 10 * request.recorded_ns)
+    assert slower["speak2"].dispatch_ns == 50_050 * MS
+
+
+def test_an_agent_waits_for_a_simulated_user_who_only_says_yes(scene):
+    customer, agent = scene.agent("You are a customer.", ()), scene.agent()
+    customer.turn("u0", 0, "Hello!", say=TASK_A)
+    agent.turn("a0", 1.01, TASK_A, say=ANSWER_A)
+    customer.turn("u1", 2.02, ANSWER_A, say="Yes.")
+    agent.turn("a1", 3.03, "Yes.")
+    assert scene.edges()["a1"] == ["replay_barrier u1", "sequence a0"]
+
+
+def test_a_side_call_that_ends_by_chance_just_before_a_turn_holds_nothing_up(scene):
+    agent = scene.agent().turn("t0", 0, "Review.", say=ANSWER_A)
+    agent.fork().turn("suggest", 3, "What might the user ask next?", say="List them.")
+    alone(scene, "Answer.", "stranger", 1.01, "Hello", "Hi.", took_s=2.99)
+    agent.turn("t1", 4.01, "Go on.", say=ANSWER_B)
+    assert scene.edges()["t1"] == ["sequence t0"]
+
+
+def test_workers_get_a_few_words_of_a_plan_in_json(scene):
+    topics = ["Wind farm siting", "Grid storage"]
+    alone(scene, "Plan.", "plan", 0, "Report on energy.", json.dumps({"sections": topics}))
+    for name, topic in zip("ab", topics, strict=True):
+        alone(scene, "Write.", name, 1.1, f"Write about {topic} for the report.", "Done.")
+    assert scene.edges() == {"plan": [], "a": ["spawn plan"], "b": ["spawn plan"]}
+
+
+def test_a_label_in_json_does_not_link_the_next_document_of_a_batch(scene):
+    alone(scene, "Label.", "first", 0, "Turbines need open land.", '{"topic": "wind farm siting", "tone": "neutral"}')
+    alone(scene, "Label.", "second", 1.01, "A guide to wind farm siting in Wales.", '{"topic": "planning"}')
+    assert len(scene.plays()) == 2
+
+
+def test_an_agent_that_keeps_only_its_notes_from_each_reply_is_one_session(scene):
+    for number, notes in enumerate(["", f"{ANSWER_A} {TASK_B}"]):
+        reply = {"thinking": " ".join(WORDS[:90]), "memory": ANSWER_A, "goal": TASK_B}
+        alone(scene, "Browse.", f"t{number}", 9 * number, f"<notes>{notes}</notes> Page {number}", json.dumps(reply))
+    assert scene.plays() == [["t0 t1"]]
+
+
+def test_a_step_that_each_revision_of_a_plan_repeats_stays_in_the_play(scene):
+    steps = [TASK_A, TASK_B, "Write up what was found in both."]
+    for number, answer in enumerate([ANSWER_A, ANSWER_B, SUMMARY]):
+        asked = f"The plan was {steps[number - 1 :]}. Done: {[ANSWER_A, ANSWER_B][:number]}" if number else "Review."
+        alone(scene, "Plan.", f"plan{number}", 2.02 * number, asked, json.dumps(steps[number:]))
+        scene.helper().turn(f"step{number}", 2.02 * number + 1.01, "\n".join(steps[number:]), say=answer)
+    (play,) = scene.graph().plays
+    assert timeline(play, lambda request: 10 * request.recorded_ns)["step2"].dispatch_ns == 50_050 * MS
+
+
+def test_a_worker_keeps_its_own_tool_call_when_others_go_on_from_the_same_history(scene):
+    shared = [user(TASK_A)]
+    for number, answer in enumerate([ANSWER_A, ANSWER_B]):
+        worker = scene.helper(history=shared).turn(f"ask{number}", 4 * number, tasks=["ls"])
+        worker.turn(f"say{number}", 4 * number + 2, results=["a.py"], say=answer)
+        shared.append(user(answer))
+    assert scene.edges()["say0"] == ["sequence ask0"]

@@ -6,6 +6,7 @@ The rule is that a call depends on the replies that its new input quotes. Each s
 2. `origins`: which reply does a call with no source quote? That is its *origin*.
 3. `sessions`: which of a call's followers continues its session? The others are children.
 4. `joins`: which later calls take a child's answer, or any other reply?
+5. `barriers`: which calls waited for one that they do not quote?
 
 An edge always leads from a call that started earlier, so there is no cycle.
 """
@@ -14,6 +15,7 @@ from collections.abc import Callable, Sequence
 
 from dagreplay.traces.formats.recordings.commits import Commit
 from dagreplay.traces.formats.recordings.contents import Contents
+from dagreplay.traces.formats.recordings.inference.barriers import add_barriers
 from dagreplay.traces.formats.recordings.inference.calls import Call, successful_attempts
 from dagreplay.traces.formats.recordings.inference.continuations import find_sources
 from dagreplay.traces.formats.recordings.inference.joins import add_joins
@@ -38,6 +40,7 @@ def linked_calls(commits: Sequence[Commit], contents: Contents, note: Callable[[
         choose_heirs(members)  # Again, since a call may be continued by one that only quotes it.
         sessions = link_sessions(members)
         add_joins(members, sessions, replies)
+        add_barriers(members, sessions)
         orphans += [turns[0].session for turns in sessions.values() if turns[0].is_orphan]
     for call in calls:  # The garbage collector does not see calls, so their cycles would never be freed.
         call.heir = call.last = None

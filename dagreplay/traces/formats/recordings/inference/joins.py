@@ -4,14 +4,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
 
-from dagreplay.traces.formats.recordings.inference.calls import AT_ONCE_NS, START, TRAILING_NS, Call
+from dagreplay.traces.formats.recordings.inference.calls import START, TRAILING_NS, Call
 from dagreplay.traces.formats.recordings.inference.quotes import LEAST_CHARS, LONG_CHARS, Quote, Replies
 from dagreplay.traces.formats.recordings.inference.sessions import Sessions
 from graphcore.units import NS_PER_S
 
 _TURNS_SEARCHED = 4
 _STRANGER_WITHIN_NS = 600 * NS_PER_S
-_WAIT_TO_GAP_RATIO = 10
 _NUMBER = attrgetter("number")
 
 
@@ -29,8 +28,6 @@ def add_joins(calls: Sequence[Call], sessions: Sessions, replies: Replies) -> No
     for call in calls if len(sessions) > 1 else ():
         if call.source and call.new_items:
             joiner.join_quotes(call)
-    for spawner, siblings in children.items():
-        _keep_queue_order(spawner, siblings)
 
 
 class _Joiner:
@@ -142,15 +139,3 @@ class _Joiner:
             if source and is_inside_a_tool and source.number < first.number:
                 first.follow(source, "spawn")
                 first.spawner, self._family[first.session] = source, self._family[call.session]
-
-
-def _keep_queue_order(spawner: Call, siblings: list[list[Call]]) -> None:
-    """A child that starts just as a sibling ends, long after both were asked for, was waiting for its turn."""
-    ended = sorted((child[-1] for child in siblings if not child[0].is_side_call), key=attrgetter("end_ns"))
-    for first, *_ in siblings if len(ended) > 1 else ():
-        if at := bisect_right(ended, first.start_ns, key=attrgetter("end_ns")):
-            before = ended[at - 1]
-            gap_ns, is_new = first.start_ns - before.end_ns, all(e.parent != before.commit.branch for e in first.edges)
-            waited = gap_ns <= 2 * AT_ONCE_NS and _WAIT_TO_GAP_RATIO * gap_ns < first.start_ns - spawner.end_ns
-            if waited and is_new and before.number < first.number:
-                first.follow(before, "replay_barrier")

@@ -2,10 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import partial
 from operator import attrgetter
 
 from dagreplay.traces.formats.recordings.contents import Node
-from dagreplay.traces.formats.recordings.inference.calls import Call
+from dagreplay.traces.formats.recordings.inference.calls import AT_ONCE_NS, Call
 from dagreplay.traces.formats.recordings.inference.quotes import (
     LEAST_CHARS,
     LONG_CHARS,
@@ -21,6 +22,8 @@ _RECENT_CALLS = 4
 _PASSAGES_TRIED = 64
 _TURNS_SEARCHED = 8
 _LEAST_PIECE_CHARS = 20
+_MOST_VERDICT_CHARS = 256
+_JSON_OPENINGS = ("{", "[", "```json")
 # The less that is quoted, the sooner it has to be.
 _PIECE_WITHIN_NS = 5 * NS_PER_S
 _SHORT_REPLY_WITHIN_NS = 30 * NS_PER_S
@@ -68,7 +71,7 @@ class _Finder:
         named = [earlier for earlier in self._replies.calls_named_in(text) if call.could_use(earlier)]
         quoted = list(dict.fromkeys([*(quote.call for quote in quotes), *named]))
         if not quoted:
-            call.origin = next((earlier for earlier in reversed(recent) if self._hands_over(earlier, call)), None)
+            call.origin = next((e for e in reversed(recent) if self._hands_over(e, call) or _routes(e, call)), None)
             call.origin_kind = "text" if call.origin else None
             return
         origin = max(quoted, key=_END)
@@ -123,10 +126,19 @@ class _Finder:
             return False
         if is_substantial:
             return gap_ns <= _SHORT_REPLY_WITHIN_NS
-        is_piece = chars >= _LEAST_PIECE_CHARS and not earlier.tool_calls
+        # A plan in JSON gives another agent a field, which may be only a few words.
+        is_field = earlier.text.lstrip().startswith(_JSON_OPENINGS) and earlier.agent_kind != call.agent_kind
+        is_piece = chars >= (LEAST_CHARS if is_field else _LEAST_PIECE_CHARS) and not earlier.tool_calls
+        within_ns = _SHORT_REPLY_WITHIN_NS if chars >= LONG_CHARS else _PIECE_WITHIN_NS
         # The workers of one plan may take their turns, so a later one follows a plan that has been used already.
-        within_ns = _LONG_REPLY_WITHIN_NS if quote.passage in self._used else _PIECE_WITHIN_NS
-        return is_piece and gap_ns <= within_ns and self._replies.is_unique(quote, but_for_copies=True)
+        within_ns = _LONG_REPLY_WITHIN_NS if quote.passage in self._used else within_ns
+        return (
+            is_piece and gap_ns <= within_ns and self._replies.is_unique(quote, but_for=partial(self._repeats, quote))
+        )
+
+    def _repeats(self, quote: Quote, other: Passage) -> bool:
+        """Whether another reply has all the same text, or comes from the same work, as a revised plan does."""
+        return other.flat == quote.passage.flat or self._root.get(other.call) is self._root[quote.call]
 
     def _is_task(self, quote: Quote, call: Call) -> bool:
         """A child starts while the tool call that asked for it is open, or just after it has been acknowledged."""
@@ -196,6 +208,15 @@ class _Finder:
         if earlier.heir or not earlier.tool_calls or earlier.label != call.label:
             return False
         return self._head[earlier].dialogue is call.dialogue and earlier.tools != call.tools
+
+
+def _routes(earlier: Call, call: Call) -> bool:
+    """A router or a guardrail reads the user's message, and the agent gets that just as a short verdict ends."""
+    if call.source or call.label or earlier.label or earlier.tool_calls or call.start_ns - earlier.end_ns > AT_ONCE_NS:
+        return False
+    message = call.dialogue.item.text
+    is_verdict = len(earlier.text) <= _MOST_VERDICT_CHARS and earlier.agent_kind != call.agent_kind
+    return is_verdict and len(message) >= LEAST_CHARS and message in earlier.dialogue.item.text
 
 
 def _heirs(call: Call) -> Iterator[Call]:

@@ -6,7 +6,7 @@ wrapper or a cut. An index of phrases suggests candidates, and each is then chec
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice, repeat
 from operator import attrgetter
@@ -171,11 +171,11 @@ class Replies:
         own = self._own_input(quote.call.prompt)
         return sum(len(part) for part in quote.parts if part not in own)
 
-    def is_unique(self, quote: Quote, *, but_for_copies: bool = False) -> bool:
-        """Whether some of it is in no other reply. A copy is another reply with all the same text."""
+    def is_unique(self, quote: Quote, *, but_for: Callable[[Passage], bool] | None = None) -> bool:
+        """Whether some of it is in no other reply."""
         for part in quote.parts:
             others = self._owners.get(part, ())
-            if not others or (but_for_copies and all(o.flat == quote.passage.flat for o in others[-_OWNERS_TRIED:])):
+            if not others or (but_for and all(map(but_for, others[-_OWNERS_TRIED:]))):
                 return True
         return False
 

@@ -13,7 +13,7 @@ from dagreplay.traces.formats.recordings.inference.calls import AT_ONCE_NS, STAR
 
 Sessions = dict[str, list[Call]]
 Thread = list[Call]
-_QUOTES, _GATHERS, _GOES_ON = 1, 2, 3  # How strong a claim a follower has to be the heir.
+_QUOTES, _GATHERS, _GOES_ON, _BRINGS_RESULTS = 1, 2, 3, 4  # How strong a claim a follower has to be the heir.
 
 
 def choose_heirs(calls: Sequence[Call]) -> None:
@@ -47,6 +47,8 @@ def choose_heirs(calls: Sequence[Call]) -> None:
             strength = _GATHERS if call.origin_kind == "merge" else _QUOTES * (followers[earlier] == 1)
         elif call.label and call.label not in quoting_labels:  # The data says nothing, so the session's order stands.
             strength = 0
+        elif call.repeats_reply and earlier.tool_calls and not call.label:
+            strength = _BRINGS_RESULTS
         else:
             strength = _GOES_ON * (call.repeats_reply or call.start_ns >= earlier.end_ns)
         best = strengths.get(earlier, 0)
