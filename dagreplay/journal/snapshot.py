@@ -7,9 +7,11 @@ rest of the body is its *envelope*.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from hashlib import sha256
+from itertools import takewhile
+from operator import eq
 
 import attrs
 import msgspec
@@ -23,7 +25,10 @@ from live.json_text import decode_entries, decode_fields
 from live.protocols import PROTOCOLS
 from live.protocols.base import Recall
 
+Link = tuple[bytes, bytes]
+"""A piece's own digest, and that of the chain up to it."""
 NO_LINK = 0
+_CHAINS_KEPT, _OPENING_PIECES = 32, 4
 _PROMPT_PIECE_BYTES = 1024
 _EMPTY_HISTORIES = (b'""', b"[]", b"null")
 _REMOTE_TOOL = re.compile(rb'"(?:mcp|headers|authorization|domain_secrets)')
@@ -87,13 +92,29 @@ class Snapshot:
         """With what a reader needs to put the body together again."""
         return replace(details, endpoint=self.endpoint, headers=self.headers, lacks=self.lacks)
 
-    def links(self) -> list[tuple[bytes, bytes]]:
-        """For each piece, its own digest and that of the chain up to it."""
-        chained, digests = b"", []
-        for piece in self.pieces:
+    def links(self, known: Sequence[Link] = ()) -> list[Link]:
+        """One for each piece. Those of its first pieces may be `known`."""
+        chained, digests = known[-1][1] if known else b"", list(known)
+        for piece in self.pieces[len(known) :]:
             own = sha256(piece).digest()
             digests.append((own, chained := chain(chained, own)))
         return digests
+
+
+class RecentChains:
+    """A conversation repeats its history with each call, and comparing that costs far less than hashing it again."""
+
+    def __init__(self) -> None:
+        self._by_opening: dict[tuple[int, ...], tuple[list[bytes], list[Link]]] = {}
+
+    def links(self, snapshot: Snapshot) -> list[Link]:
+        opening = tuple(map(len, snapshot.pieces[:_OPENING_PIECES]))
+        pieces, links = self._by_opening.get(opening, ([], []))
+        links = snapshot.links(links[: sum(takewhile(bool, map(eq, pieces, snapshot.pieces)))])
+        if len(self._by_opening) >= _CHAINS_KEPT:
+            self._by_opening.clear()
+        self._by_opening[opening] = snapshot.pieces, links
+        return links
 
 
 def _input_headers(headers: Mapping[str, str], wanted: tuple[str, ...]) -> dict[str, str] | None:

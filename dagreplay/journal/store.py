@@ -16,7 +16,7 @@ import msgspec
 
 from dagreplay.journal.events import Details
 from dagreplay.journal.replies import RawReply, put_server_state, recall
-from dagreplay.journal.snapshot import NO_LINK, Snapshot, seal
+from dagreplay.journal.snapshot import NO_LINK, Link, RecentChains, Snapshot, seal
 from dagreplay.support.output import OWNER_ONLY, create
 from graphcore.errors import InputError, RunError
 
@@ -74,6 +74,7 @@ class Store:
         self._database: sqlite3.Connection | None = None
         self._checkpoint: threading.Timer | None = None
         self._events_since_checkpoint = 0
+        self._chains = RecentChains()
         with _lock:
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +96,7 @@ class Store:
         reply: RawReply | None = None,
     ) -> bytes | None:
         """Writes an event, its snapshot and its reply in one transaction. Returns the snapshot's digest."""
-        links = snapshot.links() if snapshot else []
+        links = self._chains.links(snapshot) if snapshot else []
         text = None if details is None else msgspec.json.encode(details).decode()
         reply_row = reply and (branch, *reply.packed())
         with self._writing(f"This {event}") as database:
@@ -212,9 +213,7 @@ def _put_blob(database: sqlite3.Connection, digest: bytes, content: bytes) -> in
     return database.execute("INSERT INTO blobs VALUES (NULL, ?, ?)", (digest, content)).lastrowid or 0
 
 
-def _put_snapshot(
-    database: sqlite3.Connection, snapshot: Snapshot, links: list[tuple[bytes, bytes]]
-) -> tuple[int, int, bytes]:
+def _put_snapshot(database: sqlite3.Connection, snapshot: Snapshot, links: list[Link]) -> tuple[int, int, bytes]:
     link, known = NO_LINK, len(links)
     while known:  # From the end, since most of a history is already here.
         if row := database.execute("SELECT id FROM links WHERE digest = ?", (links[known - 1][1],)).fetchone():

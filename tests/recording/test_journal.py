@@ -249,3 +249,12 @@ def test_a_writer_killed_at_random_moments_loses_no_commit_that_returned():
     assert len(returned) > 100
     assert set(returned) <= stored.keys()
     assert all(body["messages"][1]["content"] == name * 500 for name, body in stored.items())
+
+
+def test_histories_of_one_shape_that_differ_in_any_entry_are_each_stored_whole():
+    texts = ["aaaaaa", "aaaaaab", "aaaaba", "baaaba", "baa", "baaaba", "baaa"]
+    bodies = [{"messages": [{"role": "user", "content": letter} for letter in text]} for text in texts]
+    with dagreplay.Journal("j.db") as journal:
+        for number, body in enumerate(bodies):
+            journal.commit(str(number), "agent", None, body)
+    assert [dagreplay.show("j.db", str(number)).input for number in range(len(bodies))] == bodies

@@ -27,9 +27,8 @@ def add_barriers(calls: Sequence[Call], sessions: Sessions) -> None:
     )
     by_branch = {call.commit.branch: call for call in calls}
     for call in calls:
-        if call.is_side_call or (
-            call.source and call.source.tool_calls and call.source.heir is call
-        ):  # The tool explains its pause.
+        ran_a_tool = call.source and call.source.tool_calls and call.source.heir is call
+        if ran_a_tool or call.is_side_call:  # The tool explains its pause.
             continue
         if (ready := _last_awaited(call, by_branch)) and not ready.tool_calls:
             _wait_for_what_filled_the_pause(call, ready, answers, by_branch)
