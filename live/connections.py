@@ -15,8 +15,9 @@ from yarl import URL
 from graphcore.units import NS_PER_MS, NS_PER_S
 from live.idle_sockets import IdleSockets
 from live.network import NETWORK_ERRORS
-from live.sockets import NO_TIMEOUT, Connector, Socket
+from live.sockets import NO_TIMEOUT, Connector, Socket, chosen_socket
 
+_PAGE_BYTES = 16 * 2**20
 _TICK_NS = 20 * NS_PER_MS
 _PROOF_NS = 150 * NS_PER_MS
 _SPARES_FROM_SETUP_NS = NS_PER_MS  # On plain loopback a spare socket saves next to nothing.
@@ -127,6 +128,18 @@ class Connections:
             raise
         finally:
             del self._unanswered_since_ns[waiter]
+
+    async def get(self, socket: Socket, url: URL, headers: Mapping[str, str] | None = None) -> tuple[int, bytes]:
+        """A page's status and body, on a socket from `connect`. No redirect is followed, to any address."""
+        chosen_socket.set(socket)
+        body = b""
+        try:
+            async with self.session.get(url, headers=headers, allow_redirects=False) as got:
+                while len(body) < _PAGE_BYTES and (data := await got.content.readany()):
+                    body += data
+                return got.status, body
+        finally:
+            self.give_back(socket, None)
 
     def setup_part_ns(self, waited_ns: int) -> int:
         """How much of a wait for `connect` was set-up. Far beyond the usual, it was a busy server's queue."""

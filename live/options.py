@@ -42,7 +42,7 @@ class LiveOptions:
 
     urls: Sequence[str] = declared(
         "The endpoint, with or without /v1. Give several to spread the load; each session keeps to one.",
-        attrs.NOTHING,
+        (),
         text_form="repeated",
         alias="url",
         converter=_several,
@@ -102,8 +102,6 @@ class LiveOptions:
     def __attrs_post_init__(self) -> None:
         if self.api_key_env and not self.api_key:  # The name is not repeated: it may be the key, given by mistake.
             raise InputError("The variable that --api-key-env names is not set. Give its name, not its value.")
-        if not self.urls:
-            raise InputError("A live run needs --url, such as http://localhost:8000.")
         if self.prompts == "tokens" and self.endpoint != "completions":
             raise InputError("Only completions take token ids. Add --endpoint completions to --prompts tokens.")
         given = {key for key, value in self.extra_body.items() if (key, value) != ("min_tokens", None)}

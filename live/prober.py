@@ -19,12 +19,10 @@ from live.network import NETWORK_ERRORS, describe_network_error, fault_text
 from live.options import LiveOptions
 from live.plan import Envelope
 from live.protocols import PROTOCOLS
-from live.sockets import chosen_socket
 from live.transport import Exchange, make_redactor
 
 PROBE_OUTPUT_TOKENS = 16  # Reasoning models refuse fewer.
 _LISTING_TIMEOUT_S = 15
-_LISTING_BYTES = 16 * 2**20
 _PROBE_TIMEOUT_S = 300  # A first request may wait for the model to load.
 _LEAST_TIMEOUT_S = 1  # A limit that is meant to catch slow requests should not keep the run from starting.
 _PAUSES_S = (0.25, 0.5, 1)
@@ -95,26 +93,20 @@ class Prober:
         return max(_LEAST_TIMEOUT_S, min(usual_s, self._options.timeout_s or usual_s))
 
     async def _list_once(self, headers: Mapping[str, str]) -> Listing:
-        limit_s, socket, body = self._limit_s(min(_LISTING_TIMEOUT_S, self._options.stall_s)), None, b""
+        limit_s, socket = self._limit_s(min(_LISTING_TIMEOUT_S, self._options.stall_s)), None
         try:
             async with asyncio.timeout(limit_s):
-                chosen_socket.set(socket := await self._connections.connect())
-                url = self.address.at("/models")
-                async with self._connections.session.get(url, headers=headers, allow_redirects=False) as got:
-                    while len(body) < _LISTING_BYTES and (data := await got.content.readany()):
-                        body += data
+                socket = await self._connections.connect()
+                status, body = await self._connections.get(socket, self.address.at("/models"), headers)
         except (TimeoutError, *NETWORK_ERRORS) as error:
             cause = fault_text(describe_network_error(error), self._redactor)
             cause = f"no answer in {limit_s:g} s" if isinstance(error, TimeoutError) else cause
             if socket is None:
                 raise InputError(f"{self.address} is unreachable: {cause}. Check the URL and the server.") from None
             return Listing(failure=f"{cause}. Check the URL and the server.")
-        finally:
-            if socket:
-                self._connections.give_back(socket, None)
-        if remedy := _remedy(got.status):
-            cause = fault_text((f"HTTP {got.status}", body.decode(errors="replace")), self._redactor)
-            return Listing(failure=f"{cause}. {remedy}", may_pass=_may_pass(got.status))
+        if remedy := _remedy(status):
+            cause = fault_text((f"HTTP {status}", body.decode(errors="replace")), self._redactor)
+            return Listing(failure=f"{cause}. {remedy}", may_pass=_may_pass(status))
         try:
             return Listing({str(entry["id"]): entry for entry in msgspec.json.decode(body)["data"]})
         except (ValueError, LookupError, TypeError, RecursionError):

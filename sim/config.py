@@ -58,6 +58,8 @@ class Step(Section, frozen=True):
     attention_ms: Ms = 0
     context_ms: Ms = 0
     sequence_ms: Ms = 0
+    prefill_floor_ms: Ms = 0
+    """The least that a step with a prompt token takes. Without CUDA graphs, launching its kernels is the limit."""
     token_curve: tuple[tuple[Count, Ms], ...] = ()
     """Points of (tokens in the step, milliseconds), joined by straight lines from (0, 0)."""
 

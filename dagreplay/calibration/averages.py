@@ -19,11 +19,9 @@ from dagreplay.runs.request_metrics import Floats, Mask
 _MOST_GROUPS, _REQUESTS_PER_GROUP = 8, 3
 _SURE_FROM_REQUESTS = 30
 _HEADLINE_WEIGHT = 3
-_TTFT_WEIGHT = 0.5  # Two runs of one load differ about twice as much in TTFT as in ITL.
-_TRIMMED, _MIDDLE = (
-    (0.1, 0.9),
-    (0.35, 0.65),
-)  # Real servers have hiccups that no model has, mostly before a first token.
+_TTFT_WEIGHT = 0.2  # A TTFT is a few steps and a busy front end, so it is far noisier than a decode of many steps.
+# Shares of the TTFTs to keep. Real servers have hiccups that no model has, mostly before a first token.
+_TRIMMED, _MIDDLE = (0.1, 0.9), (0.35, 0.65)
 
 
 @attrs.frozen
@@ -53,18 +51,50 @@ class _Side:
     """When it arrived."""
     batch: Floats
     """The requests that were decoding, averaged over three moments of its own decode."""
+    prefills_met: Floats
+    """How many other requests got their first token during its decode, for each of its own tokens."""
+    tokens_met: Floats
+    """Likewise, their uncached prompt tokens."""
+    context_met: Floats
+    """Like `batch`, the prompt tokens of those requests."""
 
     @classmethod
-    def of(cls, times: Times) -> "_Side":
+    def of(cls, times: Times, observed: Observed, uncached: Floats) -> "_Side":
         began = ~np.isnan(times.first_ms)
         moments_ms = [times.first_ms + share * (times.last_ms - times.first_ms) for share in (1 / 6, 1 / 2, 5 / 6)]
         batches = [in_flight_at(at_ms, times.first_ms[began], times.end_ms[began]) for at_ms in moments_ms]
         in_flight = in_flight_at(times.start_ms, times.start_ms, times.end_ms)
-        return cls(times.first_ms - times.start_ms, times.last_ms - times.first_ms, in_flight, np.mean(batches, axis=0))
+        ones, gaps = np.ones_like(uncached), np.maximum(observed.gaps, 1)
+        prefills, tokens = (
+            _sum_by(times.last_ms, times.first_ms, amounts) - _sum_by(times.first_ms, times.first_ms, amounts)
+            for amounts in (ones, uncached)
+        )
+        contexts = [
+            _sum_by(at_ms, times.first_ms, observed.prompt_tokens)
+            - _sum_by(at_ms, np.where(began, times.end_ms, np.nan), observed.prompt_tokens)
+            for at_ms in moments_ms
+        ]
+        return cls(
+            times.first_ms - times.start_ms,
+            times.last_ms - times.first_ms,
+            in_flight,
+            np.mean(batches, axis=0),
+            prefills / gaps,
+            tokens / gaps,
+            np.mean(contexts, axis=0),
+        )
+
+
+def _sum_by(at_ms: Floats, events_ms: Floats, amounts: Floats) -> Floats:
+    """For each moment, the sum of the amounts whose events have come by then."""
+    order = np.argsort(events_ms)
+    return np.asarray(np.append(0, np.cumsum(amounts[order]))[np.searchsorted(events_ms[order], at_ms, "right")])
 
 
 def averages(observed: Observed, trial: Trial) -> Averages:
-    real, model = _Side.of(observed.times), _Side.of(trial.times)
+    prompts = observed.prompt_tokens
+    uncached = prompts - np.nan_to_num(trial.times.cached_tokens)
+    real, model = _Side.of(observed.times, observed, uncached), _Side.of(trial.times, observed, uncached)
     judged, gaps = observed.judged & ~np.isnan(model.ttft_ms), observed.gaps
     decoded = judged & (gaps > 0)
     rows: list[tuple[float, float, Floats, float]] = []
@@ -95,12 +125,22 @@ def averages(observed: Observed, trial: Trial) -> Averages:
     add(judged, judged, "latency", ones, _HEADLINE_WEIGHT)
     add(decoded, decoded, "decode", per_gap, _HEADLINE_WEIGHT)
     add_ttft(judged, judged, _MIDDLE, _HEADLINE_WEIGHT)
-    prompts = observed.prompt_tokens
-    uncached = prompts - np.nan_to_num(trial.times.cached_tokens)
+    if (reported := judged & ~np.isnan(observed.times.cached_tokens)).any():
+        # No coefficient changes this, but the router does.
+        computed = [
+            float(np.mean((prompts - times.cached_tokens)[reported])) for times in (observed.times, trial.times)
+        ]
+        rows.append((max(1, computed[0]), max(1, computed[1]), np.zeros(len(NAMES)), _HEADLINE_WEIGHT))
     for theirs, ours in ((uncached, uncached), (prompts, prompts), (real.in_flight, model.in_flight)):
         for groups in _groups(theirs, ours, judged):
             add_ttft(*groups, _TRIMMED, 1)
-    for theirs, ours in ((real.batch, model.batch), (prompts, prompts)):
+    for theirs, ours in (
+        (real.batch, model.batch),
+        (prompts, prompts),
+        (real.prefills_met, model.prefills_met),
+        (real.tokens_met, model.tokens_met),
+        (real.context_met, model.context_met),
+    ):
         for groups in _groups(theirs, ours, decoded):
             add(*groups, "decode", per_gap, 1)
     measured_ms, simulated_ms, amounts, weights = (np.array([row[field] for row in rows]) for field in range(4))

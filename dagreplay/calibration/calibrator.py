@@ -15,7 +15,7 @@ from dagreplay.calibration.result import Calibration
 from dagreplay.calibration.switches import SWITCH_KEYS, starting_server, switches_to_try
 from dagreplay.calibration.trial import simulate_trial
 from dagreplay.calibration.validation import Check, check
-from dagreplay.runs.load_range import fitted_range
+from dagreplay.runs.load_range import fitted_range, most_at_once
 from dagreplay.runs.run import Run
 from dagreplay.server_files.loading import load_scenario
 from dagreplay.server_files.writing import to_toml
@@ -24,6 +24,7 @@ from graphcore.errors import InputError
 from sim.config import Batching
 
 _REQUESTS_USED = 10_000
+_MANY_AT_ONCE, _MANY_REQUESTS = 32, 3000
 _REUSE_DIFFERS_FROM = 0.1
 
 
@@ -32,7 +33,7 @@ def fit_runs(runs: Sequence[Run], base: Batching, named: Collection[str]) -> Cal
     observed = [Observed.of(run, _REQUESTS_USED) for run in runs]
     start = starting_server(base, named, observed)
     switches, rounds = switches_to_try(start, named, observed), count(1)
-    with progress_bar("Fitting", rounds_needed(switches)) as show, evaluating(observed) as evaluate:
+    with progress_bar("Fitting", rounds_needed(switches)) as show, evaluating(list(map(_to_fit, observed))) as evaluate:
 
         def evaluate_and_show(server: Batching) -> Averages:
             show(next(rounds))
@@ -55,6 +56,12 @@ def fit_runs(runs: Sequence[Run], base: Batching, named: Collection[str]) -> Cal
         checks,
         list(_notes(checks)),
     )
+
+
+def _to_fit(run: Observed) -> Observed:
+    """With many requests at once, or many in all, it averages out which ones meet."""
+    at_once = most_at_once(run.times.start_ms, run.times.end_ms) / run.seen_replicas
+    return run if at_once >= _MANY_AT_ONCE or len(run.gaps) >= _MANY_REQUESTS else run.in_step()
 
 
 def _typical_speed(runs: Sequence[Observed]) -> tuple[float, float]:

@@ -8,10 +8,11 @@ from sim.config import Batching, Step
 
 CURVE_TOKENS = np.array([0, 2, 8, 32, 128, 512, 2048, 8192])
 """A token has a cost of its own between each two of these. The last one goes on for ever."""
-STEP_KEYS = ("base_ms", "prefill_ms", "decode_ms", "sequence_ms", "attention_ms", "context_ms")
+STEP_KEYS = ("base_ms", "prefill_ms", "decode_ms", "sequence_ms", "attention_ms", "context_ms", "prefill_floor_ms")
 FRONTEND_KEYS = ("frontend_ms", "frontend_token_ms")
 NAMES = (*STEP_KEYS, *["token_ms"] * (len(CURVE_TOKENS) - 1), *FRONTEND_KEYS)
 SLOPES = slice(len(STEP_KEYS), -len(FRONTEND_KEYS))
+FLOOR, PREFILL = NAMES.index("prefill_floor_ms"), NAMES.index("prefill_ms")
 FRONTEND = slice(-len(FRONTEND_KEYS), None)
 _STRAIGHT_WITHIN = 0.005
 
@@ -21,10 +22,13 @@ def _tokens_in_each_piece(tokens: Floats) -> Floats:
     return np.asarray(np.clip(tokens[:, None] - CURVE_TOKENS[:-1], 0, widths))
 
 
-def step_amounts(tokens: Floats, prompt_tokens: Floats, decoding: Floats, attention: Floats, context: Floats) -> Floats:
+def step_amounts(vector: Floats, work: Floats) -> Floats:
     """A row for each step. Times the vector, it gives that step's milliseconds."""
-    own = [np.ones_like(tokens), prompt_tokens > 0, decoding > 0, decoding, attention, context]
-    return np.column_stack([*own, _tokens_in_each_piece(tokens), np.zeros((len(tokens), len(FRONTEND_KEYS)))])
+    tokens, prompt_tokens, decoding, attention, context = work.T
+    own = [np.ones_like(tokens), prompt_tokens > 0, decoding > 0, decoding, attention, context, np.zeros_like(tokens)]
+    amounts = np.column_stack([*own, _tokens_in_each_piece(tokens), np.zeros((len(tokens), len(FRONTEND_KEYS)))])
+    amounts[(prompt_tokens > 0) & (amounts @ vector < vector[FLOOR])] = np.eye(len(NAMES))[FLOOR]
+    return amounts
 
 
 def vector_of(config: Batching) -> Floats:

@@ -11,7 +11,16 @@ import msgspec
 import numpy as np
 
 from dagreplay.calibration.averages import Averages
-from dagreplay.calibration.coefficients import CURVE_TOKENS, FRONTEND, SLOPES, vector_of, with_vector
+from dagreplay.calibration.coefficients import (
+    CURVE_TOKENS,
+    FLOOR,
+    FRONTEND,
+    PREFILL,
+    SLOPES,
+    step_amounts,
+    vector_of,
+    with_vector,
+)
 from dagreplay.calibration.solver import Solver
 from dagreplay.runs.request_metrics import Floats
 from sim.config import Batching, Step
@@ -24,8 +33,9 @@ _USUAL = Batching(
     frontend_token_ms=0.003,
     step=Step(base_ms=10, token_ms=0.03, attention_ms=1.5e-6, context_ms=2.5e-5),
 )
-_ALSO_TYPICAL = Step(prefill_ms=10, decode_ms=3, sequence_ms=0.05)
+_ALSO_TYPICAL = Step(prefill_ms=10, decode_ms=3, sequence_ms=0.05, prefill_floor_ms=50)
 _FIRST_ROUNDS, _ROUNDS_FOR_A_SWITCH, _LAST_ROUNDS = 7, 3, 6
+_SMALL_PREFILL = np.array([[256.0, 255, 1, 0, 0]])
 _CLEARLY_BETTER = 0.85
 
 
@@ -42,7 +52,7 @@ class Fit:
 
 
 def rounds_needed(switches: Sequence[object]) -> int:
-    return 2 + _FIRST_ROUNDS + (1 + _ROUNDS_FOR_A_SWITCH) * (len(switches) + 1) + _LAST_ROUNDS
+    return 2 + 2 * _FIRST_ROUNDS + (1 + _ROUNDS_FOR_A_SWITCH) * (len(switches) + 1) + _LAST_ROUNDS
 
 
 def fit_server(
@@ -54,12 +64,20 @@ def fit_server(
     for switch in switches:
         rival = _tried(msgspec.structs.replace(best.config, **switch), best.vector, best.solver, evaluate)
         best = _better(best, _refined(rival, _ROUNDS_FOR_A_SWITCH, evaluate))
+    best = _better(best, _refined(_with_floor(best, evaluate), _FIRST_ROUNDS, evaluate))
     # With no front end at all, a request catches a step that even the least delay would miss.
     at_once = best.vector.copy()
     at_once[FRONTEND] = 0
     rival = _tried(best.config, at_once, attrs.evolve(best.solver, with_frontend=False), evaluate)
     best = _better(best, _refined(rival, _ROUNDS_FOR_A_SWITCH, evaluate))
     return _refined(best, _LAST_ROUNDS, evaluate)
+
+
+def _with_floor(fit: Fit, evaluate: Evaluate) -> Fit:
+    """A floor that no step reaches has no effect to learn from. So it starts at what a small prefill takes now."""
+    vector = fit.vector.copy()
+    vector[FLOOR], vector[PREFILL] = step_amounts(fit.vector, _SMALL_PREFILL)[0] @ fit.vector, 0
+    return _tried(fit.config, vector, fit.solver, evaluate)
 
 
 def _solver_for(base: Batching, step_ms: float, token_ms: float) -> Solver:

@@ -9,13 +9,13 @@ from dagreplay.runs.request_metrics import Floats, Mask
 from dagreplay.runs.run import Run
 from dagreplay.runs.tally import Tally
 from graphcore.errors import InputError
-from graphcore.graph import Graph, make_play
+from graphcore.graph import Edge, Graph, Request, make_play
 from graphcore.options import ReplayOptions
 from graphcore.units import NS_PER_MS
 from graphcore.validation import in_dependency_order
 from graphcore.wording import option
 
-_FEWEST_REQUESTS = 6
+FEWEST_REQUESTS = 6
 
 
 @attrs.frozen
@@ -50,6 +50,8 @@ class Observed:
     judged: Mask
     """The requests that the fit is held to. The others only load the server."""
     seen_replicas: int
+    lanes: Floats
+    """The lane of each request, or NaN."""
 
     @classmethod
     def of(cls, run: Run, most_requests: int) -> "Observed":
@@ -61,9 +63,9 @@ class Observed:
         exact_ms = per_request(tally).exact_ms
         ended = tally.has_status("ok") & (tally.columns["end_perf_ns"] <= until_ns)
         judged = (ended & ~np.isnan(exact_ms["ttft_ms"]))[rows]
-        if judged.sum() < _FEWEST_REQUESTS:
+        if judged.sum() < FEWEST_REQUESTS:
             raise InputError(
-                f"{run.folder} has {judged.sum()} ok requests with token times, and a fit needs {_FEWEST_REQUESTS}. "
+                f"{run.folder} has {judged.sum()} ok requests with token times, and a fit needs {FEWEST_REQUESTS}. "
                 f"Run more, for example with {option('repeat', 4)}."
             )
         outputs = np.array([request.output_length for request in graph.requests], float)
@@ -78,6 +80,40 @@ class Observed:
             np.where(np.isnan(exact_ms["itl_ms"][rows]) | ~streamed_all, 0, outputs - 1),
             judged,
             len(server["endpoints"]) if "endpoints" in server else server.get("replicas", 1),
+            tally.columns["lane"][rows],
+        )
+
+    def in_step(self) -> "Observed":
+        """The same run, in which each request waits for its measured start and for its parents, and for nothing else.
+
+        A simulation of it meets each request with the neighbours that it really had, so the comparison has little
+        noise. But a server that is too fast then idles, where the real load would have followed it.
+        """
+        starts_ns = np.round((self.times.start_ms - self.times.start_ms.min()) * NS_PER_MS).astype(np.int64).tolist()
+        by_lane: dict[object, list[tuple[int, Request]]] = {}
+        last_ids: dict[float, str] = {}
+        for first_index, play in sorted(
+            self.graph.indexed_plays(), key=lambda pair: starts_ns[pair[0] + pair[1].lead_row]
+        ):
+            lane = self.lanes[first_index]
+            members = by_lane.setdefault(play.id if np.isnan(lane) else lane, [])
+            hand_over = (Edge(last_ids[lane], "completion", 0, "replay_barrier"),) if members else ()
+            last_ids[lane] = play.requests[np.argmax(self.times.end_ms[first_index:][: len(play.requests)])].id
+            for index, request in enumerate(play.requests, first_index):
+                edges = tuple(replace(edge, delay_ns=0) for edge in request.edges) or hand_over
+                members.append((index, replace(request, not_before_ns=starts_ns[index], edges=edges)))
+        rows = [index for members in by_lane.values() for index, _ in members]
+        plays = (make_play(str(lane), tuple(request for _, request in members)) for lane, members in by_lane.items())
+        return Observed(
+            self.name,
+            Graph(tuple(plays), self.graph.prompts.select(rows)),
+            ReplayOptions(on_error="continue"),
+            Times(*(values[rows] for values in attrs.astuple(self.times))),
+            self.prompt_tokens[rows],
+            self.gaps[rows],
+            self.judged[rows],
+            self.seen_replicas,
+            self.lanes[rows],
         )
 
 

@@ -5,15 +5,17 @@ import numpy as np
 from scipy.optimize import nnls
 
 from dagreplay.calibration.averages import Averages
-from dagreplay.calibration.coefficients import FRONTEND, NAMES, SLOPES
+from dagreplay.calibration.coefficients import FLOOR, FRONTEND, NAMES, SLOPES
 from dagreplay.runs.request_metrics import Floats
 
-_OUTLIER_ERROR = 0.05
-_LEAST_NOISE = 0.01
+_OUTLIER_ERROR = 0.015
+_REWEIGHTINGS = 10
+_LEAST_NOISE = 0.005
+_SIGMA_PER_MEDIAN = 1.48  # Of the absolute values of normal errors.
 _UNDETERMINED_ERROR = 0.5
-PULL = 0.01
+_PULL = 0.01
 """Being off a typical size from the expected value counts like an error of this much in one average."""
-STRAIGHTNESS = 0.02
+_STRAIGHTNESS = 0.03
 
 
 @attrs.frozen
@@ -32,35 +34,42 @@ class Solver:
         return float(found.weights**2 @ losses + np.sum((system @ (vector / self.typical) - targets) ** 2))
 
     def improved(self, found: Averages, vector: Floats) -> Floats:
-        """Least squares, with no coefficient negative."""
-        weights = self._weights(found)
+        """Least squares with no coefficient negative, reweighted until outliers count only in proportion."""
         wanted_ms = found.amounts @ vector + found.measured_ms - found.simulated_ms
         preferences, preferred = self._preferences()
-        system = np.vstack([found.amounts * self.typical * weights[:, None], preferences])
-        if not self.with_frontend:
-            system[:, FRONTEND] = 0
-        return np.asarray(nnls(system, np.concatenate([wanted_ms * weights, preferred]))[0] * self.typical)
+        aim = vector
+        for _ in range(_REWEIGHTINGS):
+            weights = _weights(found, found.amounts @ aim - wanted_ms)
+            system = np.vstack([found.amounts * self.typical * weights[:, None], preferences])
+            if not self.with_frontend:
+                system[:, FRONTEND] = 0
+            aim = nnls(system, np.concatenate([wanted_ms * weights, preferred]))[0] * self.typical
+        return aim
 
     def undetermined(self, found: Averages, vector: Floats) -> list[str]:
         """Those whose standard error is over half of both their value and their typical size."""
-        noise = max(_LEAST_NOISE, float(np.sqrt(np.mean((found.log_errors * found.weights) ** 2))))
-        system = found.amounts * self.typical * self._weights(found)[:, None]
+        noise = max(_LEAST_NOISE, _SIGMA_PER_MEDIAN * float(np.median(np.abs(found.log_errors * found.weights))))
+        system = found.amounts * self.typical * _weights(found, found.simulated_ms - found.measured_ms)[:, None]
         # One cost for all tokens: whether the curve bends somewhere is a finer question than this.
         system = np.column_stack([system[:, : SLOPES.start], system[:, SLOPES].sum(axis=1), system[:, FRONTEND]])
         relative = vector / self.typical
         sizes = np.concatenate([relative[: SLOPES.start], [np.median(relative[SLOPES])], relative[FRONTEND]])
         errors = noise * np.sqrt(np.diag(np.linalg.inv(system.T @ system + 1e-6 * np.eye(len(sizes)))))
         vague = errors > _UNDETERMINED_ERROR * np.maximum(1, sizes)
+        vague[FLOOR] &= vector[FLOOR] > 0  # Having no floor is a finding, not a gap.
         return [name for name, is_vague in zip(dict.fromkeys(NAMES), vague, strict=True) if is_vague]
-
-    def _weights(self, found: Averages) -> Floats:
-        outlier_weights = np.sqrt(_OUTLIER_ERROR / np.maximum(np.abs(found.log_errors), _OUTLIER_ERROR))
-        return np.asarray(found.weights * outlier_weights / np.sqrt(found.measured_ms * found.simulated_ms))
 
     def _preferences(self) -> tuple[Floats, Floats]:
         """Weak equations that settle what the runs leave open: stay near what is expected, and bend little."""
-        pull = PULL * np.eye(len(NAMES))
+        pull = _PULL * np.eye(len(NAMES))
         pull[SLOPES] *= 0.1
-        bends = STRAIGHTNESS * np.diff(np.diag(self.typical)[SLOPES], axis=0) / self.typical[SLOPES][:-1, None]
+        bends = _STRAIGHTNESS * np.diff(np.diag(self.typical)[SLOPES], axis=0) / self.typical[SLOPES][:-1, None]
         system = np.vstack([pull, bends])
         return system, system @ (self.expected / self.typical)
+
+
+def _weights(found: Averages, misses_ms: Floats) -> Floats:
+    """They turn a miss in milliseconds into a relative one."""
+    size_ms = np.sqrt(found.measured_ms * found.simulated_ms)
+    outlier_weights = np.sqrt(_OUTLIER_ERROR / np.maximum(np.abs(misses_ms) / size_ms, _OUTLIER_ERROR))
+    return np.asarray(found.weights * outlier_weights / size_ms)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from dagreplay.calibration.observed import Observed
-from dagreplay.runs.load_range import in_flight_at
+from dagreplay.runs.load_range import most_at_once
 from graphcore.errors import InputError
 from graphcore.oversize import find_oversize
 from graphcore.wording import option
@@ -49,7 +49,7 @@ def switches_to_try(server: Batching, named: Collection[str], runs: Sequence[Obs
     """Those that change most come first, since each is judged with the ones before it settled."""
     options: list[tuple[str, object]] = [("router", name) for name in ROUTER_NAMES if server.replicas > 1]
     most_decoding = _most_decoding(runs, server)
-    if most_decoding * server.replicas < max(_most_at_once(run.times.start_ms, run.times.end_ms) for run in runs):
+    if most_decoding * server.replicas < max(most_at_once(run.times.start_ms, run.times.end_ms) for run in runs):
         options.append(("max_sequences", most_decoding))
     options += [("scheduler", "prefill-first"), ("async_scheduling", False)]
     options.append(("max_batched_tokens", _OTHER_BATCHED_TOKENS))
@@ -64,12 +64,5 @@ def _seen_block_tokens(runs: Sequence[Observed]) -> int | None:
 
 
 def _most_decoding(runs: Sequence[Observed], server: Batching) -> int:
-    most = max(_most_at_once(run.times.first_ms, run.times.last_ms) for run in runs)
+    most = max(most_at_once(run.times.first_ms, run.times.last_ms) for run in runs)
     return max(1, -(-most // server.replicas))
-
-
-def _most_at_once(starts_ms: np.ndarray, ends_ms: np.ndarray) -> int:
-    """Counted in the middle of each span, since at its ends a request overlaps the next by the network's jitter."""
-    known = ~np.isnan(starts_ms + ends_ms)
-    starts_ms, ends_ms = starts_ms[known], ends_ms[known]
-    return int(in_flight_at((starts_ms + ends_ms) / 2, starts_ms, ends_ms).max(initial=0))

@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from dagreplay.calibration.coefficients import FRONTEND, step_amounts
+from dagreplay.calibration.coefficients import FRONTEND, step_amounts, vector_of
 from dagreplay.calibration.observed import Observed, Times
 from dagreplay.runs.request_metrics import Floats
 from dagreplay.runs.tally import RecordBuffer, Tally
@@ -39,17 +39,17 @@ def simulate_trial(observed: Observed, config: Batching) -> Trial:
     times, replica_of = Times.of(records.tally), records.tally.columns["replica"]
     queued_ms = times.start_ms + config.frontend_ms + config.frontend_token_ms * observed.prompt_tokens
     by_queued, by_first, by_last = _amounts_by(
-        np.array(stretches), replica_of, [queued_ms, times.first_ms, times.last_ms]
+        np.array(stretches), vector_of(config), replica_of, [queued_ms, times.first_ms, times.last_ms]
     )
     before_first_token = by_first - by_queued
     before_first_token[:, FRONTEND] = np.column_stack([np.ones_like(queued_ms), observed.prompt_tokens])
     return Trial(records.tally, times, before_first_token, by_last - by_first)
 
 
-def _amounts_by(stretches: Floats, replica_of: Floats, moments_ms: list[Floats]) -> list[Floats]:
+def _amounts_by(stretches: Floats, vector: Floats, replica_of: Floats, moments_ms: list[Floats]) -> list[Floats]:
     """For each of these moments in each request's life, all that its replica had done by then."""
-    replicas, starts_ns, ends_ns, steps, *work = stretches.T
-    amounts = step_amounts(*work) * steps[:, None]
+    replicas, starts_ns, ends_ns, steps = stretches.T[:4]
+    amounts = step_amounts(vector, stretches[:, 4:]) * steps[:, None]
     totals = [np.zeros((len(replica_of), amounts.shape[1])) for _ in moments_ms]
     for replica in np.unique(replicas):
         own, served = replicas == replica, replica_of == replica

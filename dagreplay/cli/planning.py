@@ -6,11 +6,13 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import dagreplay
+from dagreplay.calibration.options import MeasureOptions
 from dagreplay.capacity.options import SweepOptions, Targets
 from dagreplay.cli.flags import with_flags
 from dagreplay.cli.shared import TRACE_GROUPS, Json, Overwrite, Traces, show
 from dagreplay.server_files.loading import ServerOptions
 from graphcore.options import ReplayOptions
+from live.options import LiveOptions
 
 
 @with_flags({SweepOptions: "Sweep", ServerOptions: "Server", ReplayOptions: "Load", Targets: "Targets", **TRACE_GROUPS})
@@ -28,11 +30,15 @@ def sweep(
     return show(lambda: dagreplay.sweep(traces, out, overwrite=overwrite, **options), json=json)
 
 
-@with_flags({ServerOptions: "The base, with the server's limits"})
+@with_flags(
+    {
+        ServerOptions: "The base, with the server's limits",
+        LiveOptions: "Measuring a server",
+        MeasureOptions: "Measuring a server",
+    }
+)
 def calibrate(
-    folders: Annotated[list[Path], Parameter(name="DIR", help="The runs to fit to, best at different loads.")],
-    /,
-    *,
+    *folders: Annotated[Path, Parameter(name="DIR", help="The runs to fit to, best at different loads.")],
     out: Annotated[Path | None, Parameter(help="The server file to write.")] = None,
     overwrite: Overwrite = False,
     json: Json = False,

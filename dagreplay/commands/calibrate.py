@@ -2,48 +2,97 @@
 
 import os
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
 import attrs
 
 from dagreplay.calibration.calibrator import fit_runs
+from dagreplay.calibration.designed_load import DesignedLoad
+from dagreplay.calibration.limits import read_limits
+from dagreplay.calibration.options import MeasureOptions
 from dagreplay.calibration.result import Calibration
+from dagreplay.commands.run import run_loaded
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.server_files.loading import ServerOptions, named_keys
 from dagreplay.server_files.writing import to_toml
-from dagreplay.support.basics import PathLike
+from dagreplay.support.basics import PathLike, log
+from dagreplay.support.display import format_duration
 from dagreplay.support.keywords import with_keywords
 from dagreplay.support.output import replacing
 from dagreplay.support.ownership import require_replaceable
-from graphcore.errors import InputError
+from dagreplay.traces.trace import Trace
+from graphcore.errors import InputError, RunError
+from graphcore.options import ReplayOptions
 from graphcore.wording import option
+from live.options import LiveOptions
+from live.runtime import run_loop
 from sim.config import Batching
 
 
 @with_keywords
 def calibrate(
-    run: RunLike | Sequence[RunLike],
+    run: RunLike | Sequence[RunLike] = (),
     out: PathLike | None = None,
     *,
     overwrite: bool = False,
     base: ServerOptions,
+    measuring: MeasureOptions,
+    live: LiveOptions,
 ) -> Calibration:
     """Fit a server's times to one run or several, and write the fitted file to `out` if it reproduces them.
 
+    With `url` in place of runs, it reads that server's limits and measures it under a short load.
     The switches that `server` leaves open are chosen too. A poor fit raises nothing: see `exit_code`.
     """
+    given = [run] if isinstance(run, Run | str | os.PathLike) else list(run)
+    if bool(given) == bool(live.urls):
+        raise InputError(f"Give either the run folders to fit to, or the {option('url')} of a server to measure.")
+    config = _batching(base)
+    if out is not None:
+        base_file = [Path(base.server).expanduser()] if isinstance(base.server, str | os.PathLike) else []
+        require_replaceable(Path(out), overwrite=overwrite, inputs=base_file)
+    if given:
+        calibration = fit_runs(list(map(load_run, given)), config, named_keys(base.server, base.settings))
+    else:
+        calibration = _measured(base, live, measuring.budget_s)
+    return calibration if out is None or calibration.exit_code else _written(calibration, Path(out))
+
+
+def _batching(base: ServerOptions) -> Batching:
     scenario = base.scenario()
     if not isinstance(scenario.config, Batching) or scenario.router:
         raise InputError(
             "Only the batching model, with a built-in router, can be fitted and written. "
             f"Give {option('server')} a preset or a batching file."
         )
-    if out is not None:
-        base_file = [Path(base.server).expanduser()] if isinstance(base.server, str | os.PathLike) else []
-        require_replaceable(Path(out), overwrite=overwrite, inputs=base_file)
-    runs = [load_run(each) for each in ([run] if isinstance(run, Run | str | os.PathLike) else run)]
-    calibration = fit_runs(runs, scenario.config, named_keys(base.server, base.settings))
-    return calibration if out is None or calibration.exit_code else _written(calibration, Path(out))
+    return scenario.config
+
+
+def _measured(base: ServerOptions, live: LiveOptions, budget_s: float) -> Calibration:
+    stages = count()
+
+    def measure(trace: Trace, lanes: int, duration_s: float) -> Run:
+        options = attrs.evolve(live, salt=f"{live.salt}-{next(stages)}", loose_lengths=True)
+        replay = ReplayOptions(lanes=lanes, duration_s=duration_s, on_error="continue")
+        return run_loaded(trace, None, options, replay, announce=False)
+
+    def with_limits() -> ServerOptions:
+        return attrs.evolve(base, settings={**limits, **(base.settings or {})})
+
+    # What the server says of itself is more current than a file, but the user's settings have the last word.
+    limits = {key: value for key, value in run_loop(read_limits(live)).items() if key not in (base.settings or {})}
+    log.info(f"Measuring for at most {format_duration(budget_s)}. Nothing else should use the server meanwhile.")
+    load = DesignedLoad(_batching(with_limits()), measure, budget_s)
+    load.apply(context_is_known="context_tokens" in named_keys(base.server, with_limits().settings))
+    if not load.runs:
+        raise RunError(f"Too few requests ended in time to fit anything. Raise {option('budget_s')}.")
+    if load.context_tokens and "context_tokens" not in (base.settings or {}):
+        limits["context_tokens"] = load.context_tokens
+    known = with_limits()
+    fit = fit_runs(load.runs, _batching(known), named_keys(known.server, known.settings))
+    origins = dict.fromkeys(limits, "read from the server") | fit.origins
+    return attrs.evolve(fit, origins=origins, notes=[*load.notes, *fit.notes])
 
 
 def _written(calibration: Calibration, path: Path) -> Calibration:

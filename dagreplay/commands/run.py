@@ -56,9 +56,22 @@ def run(
 
     It blocks until the run is over, in a notebook too. Failed requests raise nothing: see the result's `exit_code`.
     """
-    stored_options = _without_secrets(live)
+    if not live.urls:
+        raise InputError(f"A live run needs {option('url')}, such as http://localhost:8000.")
     check_folder(out, overwrite=overwrite)
-    loaded = loaded_trace(trace, shaping, read_options)
+    return run_loaded(loaded_trace(trace, shaping, read_options), out, live, replay, overwrite=overwrite)
+
+
+def run_loaded(
+    loaded: Trace,
+    out: PathLike | None,
+    live: LiveOptions,
+    replay: ReplayOptions,
+    *,
+    overwrite: bool = False,
+    announce: bool = True,
+) -> Run:
+    stored_options = _without_secrets(live)
     replay, loaded = loaded.replay_options(replay), _without_cached_replies(loaded)
     _check_frozen(loaded, live)
     _check_open_files(loaded.graph, replay, live)
@@ -67,7 +80,10 @@ def run(
         stop.raise_if_signalled()
         assert plan is not None
         with writing_run(loaded, "live", out, overwrite=overwrite) as writer:
-            _announce(loaded.graph, plan, replay.lanes)
+            for note in plan.notes:
+                log.warning(note)
+            if announce:
+                _announce(loaded.graph, replay.lanes)
             with progress_bar("Running", len(loaded.graph.requests)) as show:
                 ending = (run_here if live.workers == 1 else run_on_workers)(
                     Job(loaded.graph, plan, replay),
@@ -177,9 +193,7 @@ async def _interruptible_preflight(graph: Graph, live: LiveOptions, stop: Deferr
     return task.result()
 
 
-def _announce(graph: Graph, plan: Plan, lanes: int | None) -> None:
-    for note in plan.notes:
-        log.warning(note)
+def _announce(graph: Graph, lanes: int | None) -> None:
     estimated = "about " if any(frozen.lengths_estimated for frozen in graph.frozen_inputs.values()) else ""
     log.info(
         f"Replaying {counted(len(graph.requests), 'request')} in {counted(len(graph.plays), 'play')}: "

@@ -24,6 +24,13 @@ def in_flight_at(at_ns: Floats, starts_ns: Floats, ends_ns: Floats) -> Floats:
     return np.asarray(begun - ended, float)
 
 
+def most_at_once(starts: Floats, ends: Floats) -> int:
+    """Counted in the middle of each span, since at its ends a request overlaps the next by the network's jitter."""
+    known = ~np.isnan(starts + ends)
+    starts, ends = starts[known], ends[known]
+    return int(in_flight_at((starts + ends) / 2, starts, ends).max(initial=0))
+
+
 def _loads(tally: Tally) -> dict[str, Floats]:
     """A value for each request that was served, under each key of `Fitted`."""
     column = tally.columns

@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from dagreplay.server_files.loading import ServerLike, Settings, load_scenario
 from dagreplay.serving.api import Asked, BadRequestError, api_app, decoded_body, json_response
+from dagreplay.serving.metrics_page import metrics_page
 from dagreplay.serving.paced_model import Generation, PacedModel
 from dagreplay.serving.playback import Playback, PlaybackOptions
 from dagreplay.serving.stored_responses import StoredResponses
@@ -66,12 +67,17 @@ class _Endpoint:
     def __init__(self, scenario: Scenario) -> None:
         self._model = PacedModel(scenario)
         self._stored = StoredResponses()
-        self._limit = scenario.config.largest_request_tokens if isinstance(scenario.config, Batching) else None
+        self._batching = scenario.config if isinstance(scenario.config, Batching) else None
+        self._limit = self._batching.largest_request_tokens if self._batching else None
 
     def app(self) -> web.Application:
         app = api_app(self._complete, {MODEL_NAME: self._limit})
         app.router.add_post("/v1/messages/count_tokens", partial(_count_tokens, PROTOCOLS["messages"]))
+        app.router.add_get("/metrics", self._metrics)
         return app
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(text=metrics_page(self._batching) if self._batching else "")
 
     async def _complete(self, request: web.Request, asked: Asked) -> web.StreamResponse:
         protocol, body = asked.protocol, decoded_body(self._stored.made_whole(asked).data, dict[str, Any])

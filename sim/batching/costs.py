@@ -31,12 +31,13 @@ class StepCosts:
         self._base_fs, self._prefill_fs, self._decode_fs = map(_fs, (step.base_ms, step.prefill_ms, step.decode_ms))
         self._attention_fs, self._context_fs = _fs(step.attention_ms), _fs(step.context_ms)
         self._token_fs, self._sequence_fs = _fs(step.token_ms), _fs(step.sequence_ms)
+        self._floor_fs = _fs(step.prefill_floor_ms)
         self._curve_tokens = [0, *(tokens for tokens, _ in step.token_curve)]
         self._curve_fs = [0, *(_fs(ms) for _, ms in step.token_curve)]
         self._by_tokens_fs: dict[int, int] = {}
 
-    def piece(self, work: Work) -> tuple[int, int]:
-        """This step's duration, and how much longer each further step of the same batch is than the one before."""
+    def piece(self, work: Work, steps: int) -> tuple[int, int, int]:
+        """This step's duration, how much each repeat adds to that, and for how many of the `steps` that holds."""
         first_fs = self._by_tokens_fs.get(work.tokens) or self._tokens_fs(work.tokens)
         growth_fs = 0
         if work.prompt_tokens:
@@ -45,7 +46,10 @@ class StepCosts:
         if work.decoding:
             first_fs += self._decode_fs + self._sequence_fs * work.decoding + self._context_fs * work.context
             growth_fs += self._context_fs * work.context_growth
-        return first_fs, growth_fs
+        if first_fs < self._floor_fs and work.prompt_tokens:
+            at_floor = 1 + (self._floor_fs - first_fs) // growth_fs if growth_fs else steps
+            return self._floor_fs, 0, min(steps, at_floor)
+        return first_fs, growth_fs, steps
 
     def _tokens_fs(self, tokens: int) -> int:
         """Past its last point, the curve goes straight on."""

@@ -156,8 +156,8 @@ class Replica:
             if next_ns is not None:
                 self._plan_by(max(now_ns, next_ns))
             return
-        steps, self._planned, self._start_fs = 1 + scheduler.repeats(), 1, self._end_fs
-        self._first_fs, self._growth_fs = self._costs.piece(work)
+        self._planned, self._start_fs = 1, self._end_fs
+        self._first_fs, self._growth_fs, steps = self._costs.piece(work, 1 + scheduler.repeats())
         if scheduler.chunk_tokens:
             self._prefilling[self] = None
         elif next_ns is not None and steps > 1:

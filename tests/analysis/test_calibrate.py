@@ -1,11 +1,14 @@
+import json
+import tomllib
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 import dagreplay
+from dagreplay.calibration.limits import limits_in_metrics
 from dagreplay.runs.writer import writing_run
-from tests.support.traces import FIXTURE, synthetic
+from tests.support.traces import synthetic
 
 HIDDEN = {"base_ms": 7, "token_ms": 0.02, "attention_ms": 1.2e-6, "context_ms": 3e-5}
 
@@ -31,7 +34,8 @@ def test_a_fit_predicts_another_trace_within_3_percent(base, blind):
     if blind:
         hide_what_real_servers_hide()
     fit = dagreplay.calibrate("run", "fit.toml", server=base)
-    assert (fit.exit_code, fit.undetermined, len(fit.notes)) == (0, [], 2 * blind)
+    assert (fit.exit_code, len(fit.notes)) == (0, blind)
+    assert not {"token_ms", "context_ms"} & {*fit.undetermined}
     truth, predicted = (
         dagreplay.simulate(agents(120, 2), server=server, lanes=6).metrics
         for server in ({**base, "step": HIDDEN}, "fit.toml")
@@ -53,8 +57,8 @@ def test_a_poor_fit_fails_and_writes_nothing(cli):
     assert (result.code, "FAILED" in result.out, Path("fit.toml").exists()) == (1, True, False)
 
 
-def test_a_run_with_no_play_to_hold_out_is_refused(cli):
-    dagreplay.simulate(FIXTURE, "run", plays=1)
+def test_a_run_with_too_few_requests_is_refused(cli):
+    dagreplay.simulate(synthetic("chains --plays 1 --turns 3"), "run")
     result = cli("calibrate", "run")
     assert (result.code, "--repeat" in result.err) == (2, True)
 
@@ -63,3 +67,110 @@ def test_a_base_too_small_for_the_run_is_refused():
     dagreplay.simulate(agents(8, 1), "run", lanes=2)
     with pytest.raises(dagreplay.InputError, match="Raise context_tokens"):
         dagreplay.calibrate("run", settings={"context_tokens": 12_000})
+
+
+REAL_SERVER = {
+    "block_tokens": 16,
+    "kv_blocks": 80_000,
+    "async_scheduling": True,
+    "frontend_ms": 6,
+    "step": {"base_ms": 8, "context_ms": 2e-5, "prefill_floor_ms": 45, "token_curve": [[128, 1], [2048, 50]]},
+}
+
+
+def test_two_loads_predict_a_third_and_a_load_beyond_them_is_said_to_be_unknown(cli):
+    for lanes in (2, 24):
+        dagreplay.simulate(agents(2 * lanes + 8, lanes), f"at-{lanes}", server=REAL_SERVER, lanes=lanes)
+    assert cli("calibrate", "at-2", "at-24", "--set", "kv_blocks=80000", "--out", "fit.toml").code == 0
+    written = tomllib.loads(Path("fit.toml").read_text())
+    assert written["step"]["prefill_floor_ms"] > 0 and written["fitted"]["batch"][1] <= 2 * 24
+    truth, predicted = (
+        dagreplay.simulate(agents(40, 9), server=server, lanes=8) for server in (REAL_SERVER, "fit.toml")
+    )
+    for metric in ("latency_ms", "itl_ms", "ttft_ms"):
+        assert predicted.metrics[metric]["p50"] == pytest.approx(truth.metrics[metric]["p50"], rel=0.03)
+    assert "Outside the range" not in repr(predicted)
+    assert "Outside the range" in repr(dagreplay.simulate(agents(80, 9), server="fit.toml", lanes=80))
+    swept = dagreplay.sweep(agents(80, 9), server="fit.toml", vary={"lanes": [8, 80]}, jobs=1)
+    assert repr(swept).count("outside the fit") == 1
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        {"replicas": 3, "router": "session"},
+        {"scheduler": "prefill-first"},
+        {"max_sequences": 3},
+        {"async_scheduling": False},
+    ],
+)
+def test_the_switches_that_the_base_leaves_open_are_found(hidden):
+    dagreplay.simulate(agents(24, 1), "run", server={"async_scheduling": True, "step": HIDDEN, **hidden}, lanes=8)
+    fit = dagreplay.calibrate("run")
+    assert ({key: fit.server[key] for key in hidden}, fit.error < 0.05) == (hidden, True)
+
+
+def test_a_router_that_the_base_names_is_the_one_that_is_validated():
+    dagreplay.simulate(agents(24, 1), "run", server={"replicas": 3, "router": "session", "step": HIDDEN}, lanes=6)
+    fit = dagreplay.calibrate("run", "fit.toml", server={"replicas": 3, "router": "round-robin"})
+    measured, simulated = fit.checks[0].cache_reuse
+    assert (fit.server["router"], measured - simulated > 0.1, "router" in fit.notes[0]) == ("round-robin", True, True)
+
+
+def test_a_server_is_measured_with_no_trace_within_the_time_given():
+    quick = {"block_tokens": 32, "kv_blocks": 300, "context_tokens": 900, "step": {"base_ms": 3, "token_ms": 0.05}}
+    with dagreplay.serve(quick) as server:
+        fit = dagreplay.calibrate(url=server.url, budget_s=4, settings={"max_sequences": 4})
+    limits = ("block_tokens", "kv_blocks", "context_tokens")
+    assert {key: (fit.server[key], fit.origins[key]) for key in limits} == {
+        key: (quick[key], "read from the server") for key in limits
+    }
+    runs = [dagreplay.load_run(check.run) for check in fit.checks]
+    assert sum(run.manifest.replay.duration_s for run in runs) <= 4
+    assert {run.manifest.replay.lanes for run in runs} >= {1, 4}
+
+
+def test_runs_and_a_url_are_not_given_together(cli):
+    for arguments in ((), ("run", "--url", "http://127.0.0.1:1")):
+        result = cli("calibrate", *arguments)
+        assert (result.code, "either" in result.err) == (2, True)
+
+
+def test_limits_are_read_from_real_servers_metrics(public_data):
+    vllm, dynamo = (
+        limits_in_metrics((public_data / f"wire/{name}-metrics.txt").read_text()) for name in ("vllm", "dynamo")
+    )
+    assert vllm == {"block_tokens": 32, "kv_blocks": 677}
+    sizes = {"context_tokens": 8192, "block_tokens": 64, "kv_blocks": 200}
+    assert dynamo == {**sizes, "max_sequences": 256, "max_batched_tokens": 8192}
+
+
+@pytest.mark.parametrize(
+    ("page", "limits"),
+    [
+        (
+            'sglang:max_total_num_tokens{tp_rank="0"} 6400.0\nsglang:page_size 64\n',
+            {"block_tokens": 64, "kv_blocks": 100},
+        ),
+        ('vllm:cache_config_info{block_size="16",num_gpu_blocks="None"} 1\n', {}),
+        ("<html>{Not found}</html>", {}),
+        (None, {}),
+    ],
+)
+def test_a_metrics_page_gives_only_what_it_really_says(page, limits):
+    assert limits_in_metrics(page) == limits
+
+
+def test_a_fit_to_real_gpu_runs_predicts_another_load(public_data):
+    folder = public_data / "gpu/b200-deepseek-r1-fp4-tp8"
+    facts = json.loads((folder / "server.json").read_text())
+    facts |= facts["runs"]["c8"]
+    base = {
+        "block_tokens": facts["block_size"],
+        "kv_blocks": facts["kv_blocks"],
+        "max_batched_tokens": facts["max_num_batched_tokens"],
+    }
+    low, middle, high = (dagreplay.import_run(folder / f"{name}.csv.gz", name) for name in ("c1", "c2", "c8"))
+    predicted = dagreplay.simulate(middle, server=dagreplay.calibrate([low, high], server=base).server)
+    for metric, figure in (("latency_ms", "mean"), ("itl_ms", "mean"), ("ttft_ms", "p50")):
+        assert predicted.metrics[metric][figure] == pytest.approx(middle.metrics[metric][figure], rel=0.1)

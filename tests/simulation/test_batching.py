@@ -62,6 +62,7 @@ def random_workload(chance):
     if chance.random() < 0.7:  # Otherwise steps end on whole milliseconds, so ties with arrivals are common.
         step |= {"token_ms": 0.0313, "attention_ms": 8.063e-4, "context_ms": 4.4687e-3, "sequence_ms": 0.017}
         step |= {"token_curve": [[2, 1], [4, 1], [12, 3]]} if chance.random() < 0.5 else {}
+    step["prefill_floor_ms"] = chance.choice([0, 0, 4, 6])
     config = {
         "replicas": chance.randint(1, 3),
         "router": chance.choice(["round-robin", "least-loaded", "session", "prefix"]),

@@ -195,7 +195,9 @@ class Replica:
             return False
         step = self.config["step"]
         step_ms = sum(Fraction(str(step.get(name, 0))) * amount for name, amount in self.work.items())
-        self.clock_ns = (self.clock_ns or now_ns) + (step_ms + curve_ms(step, self.work["token_ms"])) * MS
+        step_ms += curve_ms(step, self.work["token_ms"])
+        step_ms = max(step_ms, step.get("prefill_floor_ms", 0) * self.work["prefill_ms"])
+        self.clock_ns = (self.clock_ns or now_ns) + step_ms * MS
         for job in self.emitting:
             job.emitted += 1
             job.decoding = True

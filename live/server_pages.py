@@ -1,0 +1,40 @@
+"""What a server says about itself, beside its API: /metrics, and llama.cpp's /props."""
+
+import asyncio
+import re
+from collections import defaultdict
+from contextlib import suppress
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+from yarl import URL
+
+from live.address import Address
+from live.connections import Connections
+from live.network import NETWORK_ERRORS
+
+_TIMEOUT_S = 10
+
+
+def page_url(address: Address, path: str) -> URL:
+    """Such pages stand beside /v1, not under it."""
+    return address.base.with_path(re.sub(r"/v\d+\w*$", "", address.base.path) + path, keep_query=True)
+
+
+async def read_page(connections: Connections, url: URL) -> str | None:
+    """None if the server has no such page."""
+    with suppress(TimeoutError, *NETWORK_ERRORS):
+        async with asyncio.timeout(_TIMEOUT_S):
+            status, body = await connections.get(await connections.connect(), url)
+            return body.decode(errors="replace") if status == 200 else None
+    return None
+
+
+def samples_in(page: str | None) -> dict[str, list[Sample]]:
+    """By name. A page that is not in Prometheus's format has none."""
+    found: dict[str, list[Sample]] = defaultdict(list)
+    with suppress(ValueError):
+        for family in text_string_to_metric_families(page or ""):
+            for sample in family.samples:
+                found[sample.name].append(sample)
+    return dict(found)
