@@ -5,6 +5,7 @@ The folder has one subfolder for each deployment, with server.json and a request
 
 import argparse
 import json
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,11 @@ class Measured:
     name: str
     run: dagreplay.Run
     facts: dict[str, Any]
+
+    @property
+    def clients(self) -> int:
+        """The runs of a load series are named c16, c32 and so on."""
+        return int(found[1]) if (found := re.match(r"c(\d+)", self.name)) else 0
 
     @property
     def limits(self) -> dict[str, int]:
@@ -130,8 +136,7 @@ def two_loads(deployments: Sequence[list[Measured]], *, every_pair: bool) -> Non
     at_the_ends, at_any_pair = [], []
     for runs in deployments:
         plain = sorted(
-            (run for run in runs if "concurrency" in run.facts and "cpu_offload" not in run.facts),
-            key=lambda run: run.facts["concurrency"],
+            (run for run in runs if run.clients and "cpu_offload" not in run.facts), key=lambda run: run.clients
         )
         for pair in combinations(plain, 2):
             is_the_ends = pair == (plain[0], plain[-1])
