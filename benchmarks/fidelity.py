@@ -25,17 +25,24 @@ _BASES: tuple[tuple[dict[str, int], int], ...] = (
     ({"max_sequences": 4}, 16),
     ({"kv_blocks": 2000}, 16),
 )
-_LLAMA_BASE = {
-    "block_tokens": 16,
-    "kv_blocks": 512,
-    "context_tokens": 2048,
-    "max_sequences": 4,
-    "max_batched_tokens": 2048,
-}
 _LLAMA_WORK = (
-    ("tools", "--plays 16 --turns 3 --prompt-tokens 256 --output-tokens 12", "--plays 9 --turns 4 --output-tokens 16"),
-    ("agents", "--plays 4 --prompt-tokens 256 --output-tokens 10", "--plays 3 --prompt-tokens 192 --output-tokens 14"),
+    "tools --plays 9 --turns 4 --prompt-tokens 256 --output-tokens 16",
+    "agents --plays 3 --prompt-tokens 192 --output-tokens 14",
 )
+_SERVED = """block_tokens = 16
+kv_blocks = 60000
+max_sequences = 128
+context_tokens = 131072
+async_scheduling = true
+frontend_ms = 4
+frontend_token_ms = 0.002
+[step]
+base_ms = 9
+sequence_ms = 0.04
+attention_ms = 1e-6
+context_ms = 2e-5
+token_curve = [[200, 1.5], [2000, 45]]
+"""
 
 
 def hidden_coefficients() -> None:
@@ -52,15 +59,15 @@ def hidden_coefficients() -> None:
             guess, truly = predicted[metric], real[metric]
             assert guess and truly
             found.append(abs(guess["mean"] / truly["mean"] - 1))
-    heading(f"Hidden coefficients, {len(errors['ttft_ms'])} servers", "Median error", "Worst", "Target")
+    heading(f"Hidden coefficients, {len(errors['ttft_ms'])} servers", "Median error", "Worst")
     for metric, found in errors.items():
-        row(f"mean {metric}", f"{np.median(found):.1%}", f"{max(found):.1%}", "3%")
+        row(f"mean {metric}", f"{np.median(found):.1%}", f"{max(found):.1%}")
 
 
 def against_serve() -> None:
     trace = make_trace(Path("agents.jsonl"), "agents --plays 12 --prompt-tokens 1024 --seed 9")
     Path("round.toml").write_text("replicas = 2\n[step]\nprefill_ms = 20\ndecode_ms = 10\n")
-    heading("Live on `serve`, 4 lanes", "Time scale", "Simulated", "Live", "Difference (target 3%)")
+    heading("Live on `serve`, 4 lanes", "Time scale", "Simulated", "Live", "Difference")
     for server, scale in product(("qwen3-32b-2xh200", "round.toml", "fixed"), (1, 0)):
         simulated_s = dagreplay.simulate(trace, server=server, lanes=4, time_scale=scale).metrics["duration_s"]
         with announcing_server([*DAGREPLAY, "serve", "--port", 0, "--server", server]) as url:
@@ -68,28 +75,38 @@ def against_serve() -> None:
         row(server, scale, f"{simulated_s:.2f} s", f"{live_s:.2f} s", f"{live_s / simulated_s - 1:+.1%}")
 
 
-def against_llama(program: str, model: str) -> None:
-    def live(shape: str, lanes: int) -> dagreplay.Run:
-        with llama_server(program, model) as url:
-            return dagreplay.run(make_trace(Path("trace.jsonl"), shape), url=url, lanes=lanes, time_scale=0)
+def measured_serve() -> None:
+    Path("hidden.toml").write_text(_SERVED)
+    with announcing_server([*DAGREPLAY, "serve", "--port", 0, "--server", "hidden.toml"]) as url:
+        fit = dagreplay.calibrate(url=url)
+    trace = dagreplay.example_trace(200, seed=4).transform(floors="roots", max_idle_s=2)
+    heading("`calibrate --url` on `serve`, lanes", "Duration", "Median latency", "Mean ITL", "Median TTFT")
+    for lanes in (1, 8, 24):
+        real, predicted = (
+            dagreplay.simulate(trace, server=server, lanes=lanes) for server in ("hidden.toml", fit.server)
+        )
+        row(lanes, *_errors(real, predicted))
 
-    heading(
-        "llama.cpp, fitted at 2 lanes",
-        "Error on the fitted run",
-        "Lanes",
-        "Duration error (target 5%)",
-        "Median latency error (target 10%)",
-    )
-    for shape, fitted_on, tried_on in _LLAMA_WORK:
-        fit = dagreplay.calibrate(live(f"{shape} {fitted_on} --seed 1", 2), server=_LLAMA_BASE)
-        for lanes in (1, 3):
-            real = live(f"{shape} {tried_on} --seed {1 + lanes}", lanes)
-            comparison = dagreplay.compare(real, dagreplay.simulate(real.trace, server=fit.server, lanes=lanes))
-            duration, latency = (
-                comparison.metrics["duration_s"]["change"],
-                comparison.errors["latency_ms"]["absolute_p50"],
-            )
-            row(f"`{shape}`", f"{fit.error:.1%}", lanes, f"{duration:+.1%}", f"{latency:.1%}")
+
+def measured_llama(program: str, model: str) -> None:
+    with llama_server(program, model) as url:
+        fit = dagreplay.calibrate(url=url)
+    print(fit)
+    heading("`calibrate --url` on llama.cpp", "Lanes", "Duration", "Median latency", "Mean ITL", "Median TTFT")
+    for shape, lanes in product(_LLAMA_WORK, (1, 3)):
+        trace = make_trace(Path("trace.jsonl"), f"{shape} --seed {1 + lanes}")
+        with llama_server(program, model) as url:
+            real = dagreplay.run(trace, url=url, lanes=lanes, time_scale=0)
+        row(f"`{shape.split()[0]}`", lanes, *_errors(real, dagreplay.simulate(real, server=fit.server)))
+
+
+def _errors(real: dagreplay.Run, predicted: dagreplay.Run) -> list[str]:
+    def figures(run: dagreplay.Run) -> list[float]:
+        latency, itl, ttft = run.metrics["latency_ms"], run.metrics["itl_ms"], run.metrics["ttft_ms"]
+        assert latency and itl and ttft
+        return [run.metrics["duration_s"], latency["p50"], itl["mean"], ttft["p50"]]
+
+    return [f"{ours / theirs - 1:+.1%}" for ours, theirs in zip(figures(predicted), figures(real), strict=True)]
 
 
 def main() -> None:
@@ -100,8 +117,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         hidden_coefficients()
         against_serve()
+        measured_serve()
         if arguments.llama_server:
-            against_llama(arguments.llama_server, arguments.gguf)
+            measured_llama(arguments.llama_server, arguments.gguf)
 
 
 if __name__ == "__main__":
