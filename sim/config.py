@@ -13,6 +13,9 @@ Variation = Annotated[float, Meta(ge=0, le=100)]
 SchedulerName = Literal["decode-first", "prefill-first"]
 RouterName = Literal["round-robin", "least-loaded", "session", "prefix"]
 ROUTER_NAMES = get_args(RouterName)
+EngineName = Literal["vllm", "sglang", "trtllm"]
+Precision = Literal["bf16", "fp8", "fp4", "int4"]
+KvPrecision = Literal["bf16", "fp8"]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -79,6 +82,35 @@ class Fitted(Section, frozen=True):
     context_tokens: Range | None = None
 
 
+class Deployment(Section, frozen=True):
+    """What the replicas are. It changes no time."""
+
+    model: str | None = None
+    gpu: str | None = None
+    engine: EngineName | None = None
+    precision: Precision | None = None
+    kv_precision: KvPrecision | None = None
+    gpus: Count | None = None
+    """For each replica, in tensor parallel."""
+    ep: Count = 1
+    """Into how many parts the experts are dealt."""
+    dp: Count = 1
+    """How many replicas share one copy of the experts."""
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
+
+
+RelativeError = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class Basis(Section, frozen=True):
+    """Where the times come from, and how far from a real server to expect the means of a run."""
+
+    source: str | None = None
+    tpot_error: RelativeError | None = None
+    tpot_error_p90: RelativeError | None = None
+    ttft_error: RelativeError | None = None
+
+
 class Batching(Model, frozen=True, tag="batching"):
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     router: RouterName = "round-robin"
@@ -97,6 +129,14 @@ class Batching(Model, frozen=True, tag="batching"):
     kv_bytes_per_token: Count = 131_072
     step: Step = Step()
     fitted: Fitted = Fitted()
+    deployment: Deployment = Deployment()
+    basis: Basis = Basis()
+
+    @property
+    def total_gpus(self) -> int | None:
+        """Replicas that share experts come in whole groups."""
+        gpus, dp = self.deployment.gpus, self.deployment.dp
+        return gpus and -(-self.replicas // dp) * dp * gpus
 
     @property
     def largest_request_tokens(self) -> int:

@@ -4,8 +4,9 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
+from functools import cache, reduce
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import attrs
 import msgspec
@@ -13,7 +14,7 @@ import msgspec
 from dagreplay.support.basics import PathLike
 from graphcore.declaring import declared
 from graphcore.errors import InputError
-from sim.config import ROUTER_NAMES, Batching, ClientDelays, Fitted, ServerConfig, Step
+from sim.config import Batching, Section, ServerConfig
 from sim.latency import LatencyModel
 from sim.presets import DEFAULT_PRESET, PRESETS
 from sim.scenario import Scenario
@@ -23,7 +24,6 @@ ServerLike: TypeAlias = PathLike | Mapping[str, Any] | LatencyModel | None
 Settings: TypeAlias = Mapping[str, Any]
 
 _MODELS: dict[str, type[ServerConfig]] = {model.__struct_config__.tag: model for model in get_args(ServerConfig)}
-_SECTIONS = {"step": Step, "client": ClientDelays, "fitted": Fitted}
 
 
 def load_scenario(server: ServerLike, settings: Settings | None = None, *, option: str = "--set") -> Scenario:
@@ -96,35 +96,46 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + key, value.item() if hasattr(value, "item") else value  # A numpy scalar.
 
 
+def _nested(keys: Mapping[str, Any]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in keys.items():
+        *sections, leaf = key.split(".")
+        reduce(lambda inner, section: inner.setdefault(section, {}), sections, table)[leaf] = value
+    return table
+
+
+@cache
+def _keys_of(section: type[Section]) -> dict[str, tuple[str, ...]]:
+    """Each dotted key, with its choices if it is one of a few names."""
+    keys: dict[str, tuple[str, ...]] = {}
+    for field in msgspec.structs.fields(section):
+        kinds = (field.type, *get_args(field.type))
+        if inner := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None):
+            keys |= {f"{field.name}.{key}": choices for key, choices in _keys_of(inner).items()}
+        else:
+            keys[field.name] = tuple(name for kind in kinds if get_origin(kind) is Literal for name in get_args(kind))
+    return keys
+
+
 def _checked(keys: dict[str, Any], place_of: Callable[[str], str]) -> ServerConfig:
     model_name = keys.pop("model")
     if not isinstance(model_name, str) or model_name not in _MODELS:
         raise InputError(f"{place_of('model')}: model is {model_name!r}. Use one of: {', '.join(_MODELS)}.")
     model = _MODELS[model_name]
-    known = [
-        key
-        for field in model.__struct_fields__
-        for key in (
-            [f"{field}.{inner}" for inner in _SECTIONS[field].__struct_fields__] if field in _SECTIONS else [field]
-        )
-    ]
-    faults = []
-    table: dict[str, Any] = {}
+    known, faults = _keys_of(model), []
     for key, value in keys.items():
         if key not in known:
-            faults.append(f"{place_of(key)}: {_unknown_key(key, model_name, known)}")
+            faults.append(f"{place_of(key)}: {_unknown_key(key, model_name, list(known))}")
             continue
-        section, _, inner = key.rpartition(".")
         try:
-            msgspec.convert({section: {inner: value}} if section else {inner: value}, model, strict=False)
+            msgspec.convert(_nested({key: value}), model, strict=False)
         except msgspec.ValidationError as error:
             expected = re.sub(r" - at .*|`", "", str(error))
-            expected = f"Use one of: {', '.join(ROUTER_NAMES)}" if key == "router" else expected
+            expected = f"Use one of: {', '.join(known[key])}" if known[key] else expected
             faults.append(f"{place_of(key)}: {key} cannot be {value!r}. {expected}.")
-        (table.setdefault(section, {}) if section else table)[inner] = value
     if faults:
         raise InputError(*faults)
-    config: ServerConfig = msgspec.convert(table, model, strict=False)
+    config: ServerConfig = msgspec.convert(_nested(keys), model, strict=False)
     return config
 
 
