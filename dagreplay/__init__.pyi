@@ -22,6 +22,7 @@ from .reporting.page import report as report
 from .runs.run import Run as Run
 from .runs.run import load_run as load_run
 from .runs.verification import verify as verify
+from .server_files.plug_ins import Arrival as Arrival
 from .server_files.plug_ins import Latency as Latency
 from .server_files.plug_ins import ReplicaView as ReplicaView
 from .server_files.plug_ins import Request as Request

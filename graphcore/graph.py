@@ -53,7 +53,7 @@ class Request(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True
     """How long the call took when it was recorded."""
     frozen: FrozenInput | None = None
     carried: dict[str, object] | None = None
-    """Fields of the v2 format that only `convert` uses."""
+    """Fields of the v2 format that `convert` writes back. A simulated queue can follow the priorities."""
     reply_tokens: int = 0
     """This prompt is its session's previous prompt, then this many tokens of that one's reply, then the rest."""
 

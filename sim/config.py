@@ -11,6 +11,7 @@ Ms = Annotated[float, Meta(ge=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=10**12)]
 Variation = Annotated[float, Meta(ge=0, le=100)]
 SchedulerName = Literal["decode-first", "prefill-first"]
+QueueName = Literal["first-come", "priority", "shortest-first"]
 RouterName = Literal["round-robin", "least-loaded", "session", "prefix"]
 ROUTER_NAMES = get_args(RouterName)
 EngineName = Literal["vllm", "sglang", "trtllm"]
@@ -118,6 +119,7 @@ class Batching(Model, frozen=True, tag="batching"):
     block_tokens: Count = 64
     kv_blocks: Count = 20_000
     scheduler: SchedulerName = "decode-first"
+    queue: QueueName = "first-come"
     async_scheduling: bool = False
     frontend_ms: Ms = 0
     frontend_token_ms: Ms = 0

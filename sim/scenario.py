@@ -6,19 +6,19 @@ from graphcore.errors import InputError
 from graphcore.graph import Graph
 from graphcore.oversize import find_oversize
 from graphcore.wording import counted
+from sim.batching.arrival import priorities
 from sim.batching.cluster import Cluster
 from sim.batching.replica import StretchLog
-from sim.batching.routers import CustomRouter
 from sim.clock import Clock
 from sim.config import Batching, Fixed, Random, Recorded, ServerConfig, Step
 from sim.latency import LatencyModel, LatencyServer, custom_timer, fixed_timer, random_timer, recorded_timer
-from sim.server import Finish, Prompts, RepeatedReplies, ServerModel
+from sim.server import Finish, Functions, Prompts, RepeatedReplies, ServerModel
 
 
 @attrs.frozen
 class Scenario:
     config: ServerConfig
-    router: CustomRouter | None = None
+    functions: Functions = attrs.Factory(dict)
     latency: LatencyModel | None = None
     log: StretchLog | None = None
 
@@ -32,7 +32,7 @@ class Scenario:
             case _ if self.latency:
                 return LatencyServer(custom_timer(self.latency), clock, finish)
             case Batching():
-                return Cluster(self.config, prompts, replies, clock, finish, self.router, self.log)
+                return Cluster(self.config, prompts, replies, clock, finish, self.functions, self.log)
             case Fixed():
                 return LatencyServer(fixed_timer(self.config), clock, finish)
             case Random():
@@ -52,6 +52,8 @@ class Scenario:
         elif isinstance(config, Batching):
             if config.step == Step():
                 warnings.append("Every [step] time is 0, so this server answers at once. Set them, or use a preset.")
+            if config.queue == "priority" and not any(any(priorities(request)) for request in graph.requests):
+                warnings.append("No request of this trace has a priority, so the queue is first come, first served.")
             limit = config.largest_request_tokens
             if oversize := find_oversize(graph, limit):
                 key = "context_tokens" if limit == config.context_tokens else "kv_blocks"

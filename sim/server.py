@@ -1,7 +1,7 @@
 """What the driver needs of a server model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -12,6 +12,8 @@ from graphcore.record import Record
 
 Finish = Callable[[Record], None]
 """A model calls this at the moment that a request ends, with its record filled in."""
+Functions = Mapping[str, Callable[..., Any]]
+"""A user's routers and queue orders, each under the key of the server file that it stands in for."""
 
 
 class Prompts(Protocol):

@@ -61,9 +61,9 @@ def calibrate(
 
 def _batching(base: ServerOptions) -> Batching:
     scenario = base.scenario()
-    if not isinstance(scenario.config, Batching) or scenario.router:
+    if not isinstance(scenario.config, Batching) or scenario.functions:
         raise InputError(
-            "Only the batching model, with a built-in router, can be fitted and written. "
+            "Only the batching model, with a built-in router and queue, can be fitted and written. "
             f"Give {option('server')} a preset or a batching file."
         )
     return scenario.config

@@ -34,7 +34,8 @@ def simulate(
 
     `server` is a preset, a model's name, a TOML file, a mapping of its keys, or a function from a
     `Request` to a `Latency`. `settings` changes its keys, as in `{"replicas": 8, "step.base_ms": 5}`;
-    `router` may be a function from a `Request` and the `ReplicaView`s to one of them.
+    `router` may be a function from an `Arrival` and the `ReplicaView`s to one of them, and `queue` one from
+    an `Arrival` to its rank.
     """
     scenario = deployment.scenario()
     check_folder(out, overwrite=overwrite)

@@ -82,7 +82,7 @@ def sweep(
     )
     folder = OutputFolder(new_folder("sweep") if out is None else Path(out), "sweep", loaded.files)
     with folder.locked():
-        prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.router or scenario.latency))
+        prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.functions or scenario.latency))
         try:
             with signals_raised(), closing(open_pool(graph, plan.jobs, plan.ray)) as pool:
                 runner = Runner(folder.path, base, pool, manifest.points)

@@ -24,6 +24,11 @@ ServerLike: TypeAlias = PathLike | Mapping[str, Any] | LatencyModel | None
 Settings: TypeAlias = Mapping[str, Any]
 
 _MODELS: dict[str, type[ServerConfig]] = {model.__struct_config__.tag: model for model in get_args(ServerConfig)}
+_FUNCTION_KEYS = ("router", "queue")
+_REMEDIES = {
+    "token_curve": "Give points of [tokens, milliseconds], such as [[1, 6.5], [128, 23.5]]. "
+    "From point to point, the tokens must rise from 1 or more, and the milliseconds must not fall",
+}
 
 
 def load_scenario(server: ServerLike, settings: Settings | None = None, *, option: str = "--set") -> Scenario:
@@ -34,13 +39,14 @@ def load_scenario(server: ServerLike, settings: Settings | None = None, *, optio
         keys = {key: value for key, value in keys.items() if key.startswith("client.")}
     places = dict.fromkeys(keys, name) | dict.fromkeys(changes, option)
     keys |= changes
-    router: Any = keys.pop("router") if callable(keys.get("router")) else None
+    functions: dict[str, Any] = {key: keys.pop(key) for key in _FUNCTION_KEYS if callable(keys.get(key))}
     config = _checked(keys, lambda key: places.get(key, name))
-    if router and not isinstance(config, Batching):
-        raise InputError("Only the batching model has a router. Remove the router, or use that model.")
+    if functions and not isinstance(config, Batching):
+        key = next(iter(functions))
+        raise InputError(f"Only the batching model has a {key}. Remove the {key}, or use that model.")
     if isinstance(config, Batching) and name in PRESETS and "kv_blocks" not in changes:
         config = _with_same_memory(config, PRESETS[name].config.block_tokens)
-    return Scenario(config, router, latency)
+    return Scenario(config, functions, latency)
 
 
 def named_keys(server: ServerLike, settings: Settings | None) -> set[str]:
@@ -130,7 +136,7 @@ def _checked(keys: dict[str, Any], place_of: Callable[[str], str]) -> ServerConf
         try:
             msgspec.convert(_nested({key: value}), model, strict=False)
         except msgspec.ValidationError as error:
-            expected = re.sub(r" - at .*|`", "", str(error))
+            expected = _REMEDIES.get(key.rpartition(".")[2]) or re.sub(r" - at .*|`", "", str(error))
             expected = f"Use one of: {', '.join(known[key])}" if known[key] else expected
             faults.append(f"{place_of(key)}: {key} cannot be {value!r}. {expected}.")
     if faults:

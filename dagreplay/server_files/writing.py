@@ -22,13 +22,14 @@ def describe(scenario: Scenario) -> dict[str, Any]:
         return {"description": function(scenario.latency), "model": "custom", "client": keys["client"]}
     if not isinstance(config, Batching):
         return {"description": f"the {keys['model']} model", **keys}
-    router = keys["router"] = function(scenario.router) if scenario.router else config.router
+    keys |= {key: function(value) for key, value in scenario.functions.items()}
     preset = next((name for name, preset in PRESETS.items() if preset.config.step == config.step), None)
     parts = [
         f"{preset} (estimated step times)" if preset else "the batching model",
         f"{config.replicas} x {config.kv_blocks * config.block_tokens:,} KV tokens",
         *([f"{config.host_blocks * config.block_tokens:,} on the host"] if config.host_blocks else []),
-        *([f"router {router}"] if config.replicas > 1 else []),
+        *([f"router {keys['router']}"] if config.replicas > 1 else []),
+        *([f"queue {keys['queue']}"] if keys["queue"] != "first-come" else []),
     ]
     return {"description": ", ".join(parts), **keys}
 

@@ -9,12 +9,13 @@ from sim.batching.cache import BlockPath, Segment
 from sim.batching.costs import StepCosts
 from sim.batching.fleet import Fleet
 from sim.batching.policies import POLICIES
+from sim.batching.queues import RANKERS, custom_ranker
 from sim.batching.replica import Replica, StretchLog
 from sim.batching.request import ServedRequest
-from sim.batching.routers import ROUTERS, CustomRouter, custom
+from sim.batching.routers import ROUTERS, custom
 from sim.clock import STEP_END, Clock
 from sim.config import Batching
-from sim.server import Finish, Prompts, RepeatedReplies, Unfinished, succeed
+from sim.server import Finish, Functions, Prompts, RepeatedReplies, Unfinished, succeed
 
 
 class Cluster:
@@ -25,16 +26,18 @@ class Cluster:
         replies: RepeatedReplies,
         clock: Clock,
         finish: Finish,
-        router: CustomRouter | None = None,
+        functions: Functions,
         log: StretchLog | None = None,
     ) -> None:
         self._config, self._prompts, self._replies, self._clock, self._finish = config, prompts, replies, clock, finish
         self._largest_tokens = config.largest_request_tokens
         self._segments: dict[int, Segment] = {}
-        self._fleet = fleet = Fleet(config.replicas, config.block_tokens)
+        self._fleet = fleet = Fleet(config.replicas, config.block_tokens, clock.now_ns)
+        router, order = functions.get("router"), functions.get("queue")
+        self._rank = custom_ranker(order) if order else RANKERS[config.queue]
         costs = StepCosts(config.step)
         for number in range(config.replicas):
-            scheduler = POLICIES[config.scheduler](number, config, self._explain_prompt)
+            scheduler = POLICIES[config.scheduler](number, config, self._explain_prompt, is_ranked=bool(self._rank))
             fleet.replicas.append(
                 Replica(number, config, clock, scheduler, costs, self._succeed, fleet.prefilling, log)
             )
@@ -52,6 +55,8 @@ class Cluster:
         if request.final_length > self._largest_tokens:
             self._clock.call_at(now_ns, STEP_END, self._refuse, request)
         else:
+            if self._rank:
+                request.rank = self._rank(release, now_ns - fleet.origin_ns)
             fleet.requests[number] += 1
             fleet.prompt_tokens[number] += prompt
             fleet.replicas[number].submit(request, now_ns)

@@ -5,8 +5,8 @@ from sim.batching.replica import Replica
 
 
 class Fleet:
-    def __init__(self, count: int, block_tokens: int) -> None:
-        self.block_tokens = block_tokens
+    def __init__(self, count: int, block_tokens: int, origin_ns: int) -> None:
+        self.block_tokens, self.origin_ns = block_tokens, origin_ns
         self.replicas: list[Replica] = []
         self.requests = [0] * count
         """Running or waiting, for each replica."""
@@ -19,6 +19,12 @@ class Fleet:
         replica = self.replicas[number]
         replica.catch_up(now_ns)
         return replica.cache.lookup(path)[2]
+
+    def free_blocks(self, number: int, now_ns: int) -> int:
+        """The blocks of one replica that no request holds."""
+        replica = self.replicas[number]
+        replica.catch_up(now_ns)
+        return replica.cache.free + replica.cache.evictable
 
     def refresh_growth(self, now_ns: int, asker: int = 0) -> None:
         """Brings prefilling replicas up to date.

@@ -60,7 +60,7 @@ class Replica:
 
     def submit(self, request: ServedRequest, now_ns: int) -> None:
         waiting = self.scheduler.waiting
-        is_next = not waiting
+        may_be_next = not waiting or self.scheduler.is_ranked
         ready_ns = now_ns + round(self._frontend_ns + self._frontend_token_ns * request.prompt_length)
         request.queued_at_ns = ready_ns
         if ready_ns > now_ns or self._arriving:
@@ -68,7 +68,7 @@ class Replica:
             heappush(self._arriving, (ready_ns, self._arrivals, request))
         else:
             waiting.append(request)
-        if is_next:
+        if may_be_next:
             self._plan_by(ready_ns)
 
     def catch_up(self, now_ns: int) -> None:
@@ -146,7 +146,7 @@ class Replica:
         while arriving and arriving[0][0] <= now_ns:
             scheduler.waiting.append(heappop(arriving)[2])
         work = scheduler.plan(now_ns)
-        next_ns = arriving[0][0] if arriving and not scheduler.waiting else None
+        next_ns = arriving[0][0] if arriving and (not scheduler.waiting or scheduler.is_ranked) else None
         if scheduler.restoring and (next_ns is None or scheduler.restoring[0][0] < next_ns):
             next_ns = scheduler.restoring[0][0]
         self._planned_at_ns = now_ns

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from graphcore.engine import Release
 from sim.batching.cache import BlockPath, Lease
 
+Rank = tuple[float, ...]
+
 
 class ServedRequest:
     __slots__ = (
@@ -18,6 +20,7 @@ class ServedRequest:
         "prompt_length",
         "queued_at_ns",
         "queued_ns",
+        "rank",
         "release",
         "reply_path",
         "requeued_ns",
@@ -42,6 +45,8 @@ class ServedRequest:
         """Gives the path to `shared_length`, until the lease has taken it."""
         self.admission = 0
         """Rises with each admission to its replica, so the newest request has the highest."""
+        self.rank: Rank = ()
+        """Its place in a queue that is not first come, first served."""
         self.reserved_blocks = 0
         self.emitted_ns = 0
         """When the step that last gave it a token ends, unless it has decoded since."""

@@ -7,8 +7,8 @@ from numbers import Integral
 import attrs
 
 from graphcore.errors import InputError
-from graphcore.graph import Request
 from graphcore.sticky import SessionHomes
+from sim.batching.arrival import Arrival, arrival_of
 from sim.batching.fleet import Fleet
 from sim.batching.request import ServedRequest
 from sim.config import Batching
@@ -51,8 +51,13 @@ class ReplicaView:
         path, now_ns = self._question.served.lease.path, self._question.now_ns
         return self._fleet.stored_blocks(self.index, path, now_ns) * self._fleet.block_tokens
 
+    @property
+    def free_tokens(self) -> int:
+        """The KV memory that no request holds. Cached blocks count, since they give way."""
+        return self._fleet.free_blocks(self.index, self._question.now_ns) * self._fleet.block_tokens
 
-CustomRouter = Callable[[Request, Sequence[ReplicaView]], int | ReplicaView]
+
+CustomRouter = Callable[[Arrival, Sequence[ReplicaView]], int | ReplicaView]
 
 
 def round_robin(config: Batching, fleet: Fleet) -> Router:
@@ -103,7 +108,7 @@ def prefix_aware(config: Batching, fleet: Fleet) -> Router:
 
 def custom(choose: CustomRouter, fleet: Fleet) -> Router:
     def route(served: ServedRequest, now_ns: int) -> int:
-        question, request = _Question(served, now_ns), served.release.request
+        question, request = _Question(served, now_ns), arrival_of(served.release, now_ns - fleet.origin_ns)
         choice = choose(request, [ReplicaView(number, fleet, question) for number in range(len(fleet.replicas))])
         number = choice.index if isinstance(choice, ReplicaView) else choice
         if not (isinstance(number, Integral) and 0 <= number < len(fleet.replicas)):

@@ -13,6 +13,7 @@ from math import ceil
 from sim.batching.cache import BlockCache, Segment
 from sim.batching.costs import Work
 from sim.batching.decoders import Decoders
+from sim.batching.queues import RankedQueue
 from sim.batching.request import ServedRequest
 from sim.config import Batching
 
@@ -21,11 +22,13 @@ OnFirstAdmission = Callable[[int, ServedRequest, int, int], None]
 
 
 class Scheduler(ABC):
-    def __init__(self, number: int, config: Batching, on_first_admission: OnFirstAdmission) -> None:
+    def __init__(self, number: int, config: Batching, on_first_admission: OnFirstAdmission, *, is_ranked: bool) -> None:
         # The host has a copy of all that is on the device, so only the rest of it adds to the cache.
         self.cache = BlockCache(number, config.kv_blocks, max(0, config.host_blocks - config.kv_blocks))
         self.decoders = Decoders(config.block_tokens)
-        self.waiting: deque[ServedRequest] = deque()
+        self.waiting: deque[ServedRequest] = RankedQueue() if is_ranked else deque()
+        self.is_ranked = is_ranked
+        """Whether an arrival can pass those that wait."""
         self.restoring: deque[tuple[int, ServedRequest]] = deque()
         """Those whose blocks are coming back from the host, each after the time at which they will have."""
         self.partial: ServedRequest | None = None

@@ -51,6 +51,8 @@ def random_workload(chance):
                 ids=ids,
                 tokens=tokens,
                 output=chance.choice([0, 1, 3, 20, 45]),
+                priority=chance.randint(-1, 2),
+                strict_priority=chance.choice([0, 0, 0, 1]),
             )
         )
         if chance.random() < 0.4:
@@ -71,6 +73,7 @@ def random_workload(chance):
         "kv_blocks": (kv_blocks := largest + chance.choice([0, 3, 15, 500])),
         "host_blocks": chance.choice([0, kv_blocks // 2, kv_blocks + 6, kv_blocks + 100]),
         "scheduler": chance.choice(["decode-first", "decode-first", "prefill-first"]),
+        "queue": chance.choice(["first-come", "first-come", "priority", "shortest-first"]),
         "async_scheduling": chance.random() < 0.5,
         "frontend_ms": chance.choice([0, 0, 2, 5.5]),
         "frontend_token_ms": chance.choice([0, 0, 0.25]),

@@ -19,6 +19,7 @@ class Job:
             (number, tuple(hash_ids[: ((number + 1) * block - 1) // trace_block + 1]))
             for number in range((self.prompt + reply_tokens) // block)
         ]
+        self.priorities = item.get("strict_priority", 0), item.get("priority", 0)
         self.emitted = self.computed = self.preemptions = self.queued_ns = self.reserved = 0
         self.whole, self.decoding = [], False
         self.result = {"first_token_perf_ns": None}
@@ -134,7 +135,15 @@ class Replica:
         self.running.append(job)
         return self.advance([job], budget, now_ns)
 
+    def rank(self, job):
+        return {
+            "first-come": 0,
+            "priority": [-priority for priority in job.priorities],
+            "shortest-first": job.prompt,
+        }[self.config["queue"]]
+
     def prefill(self, budget, now_ns):
+        self.waiting = deque(sorted(self.waiting, key=self.rank))
         budget = self.advance([job for job in self.running if not (job.decoding or job.finishing)], budget, now_ns)
         while self.restoring and self.restoring[0][0] <= now_ns and budget and not self.preempted:
             self.free += (job := self.restoring.popleft()[1]).reserved
