@@ -1,6 +1,6 @@
 """What a graph allows, whatever the server: its best cache reuse and its shortest duration."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from heapq import heapify, heappop, heappush
 from itertools import compress
 
@@ -18,10 +18,16 @@ def ideal_cache_reuse(graph: Graph, included: Iterable[bool] | None = None) -> f
     tree = graph.prompts
     block_tokens = tree.block_tokens
     reached_tokens = [0] * len(tree.parent)
-    total_tokens = distinct_tokens = 0
-    prompts = zip(tree.leaf, graph.requests, strict=True)
-    for leaf, request in prompts if included is None else compress(prompts, included):
-        total_tokens += request.input_length
+    is_counted = [True] * len(graph.requests) if included is None else list(included)
+    total_tokens = sum(request.input_length for request in compress(graph.requests, is_counted))
+    # A prompt whose reply is repeated is the start of the next turn's, and that reply is never computed as a prompt.
+    replies = {
+        index: pair for index, pair in graph.repeated_replies.items() if is_counted[index] and is_counted[pair[0]]
+    }
+    distinct_tokens = -_distinct_reply_tokens(graph, replies)
+    for index in replies:
+        is_counted[index] = False
+    for leaf, request in compress(zip(tree.leaf, graph.requests, strict=True), is_counted):
         if request.input_length > reached_tokens[leaf]:
             reached_tokens[leaf] = request.input_length
     for segment in reversed(range(len(reached_tokens))):
@@ -31,6 +37,18 @@ def ideal_cache_reuse(graph: Graph, included: Iterable[bool] | None = None) -> f
             if parent != NO_SEGMENT and fork_tokens > reached_tokens[parent]:
                 reached_tokens[parent] = fork_tokens
     return 1 - distinct_tokens / total_tokens
+
+
+def _distinct_reply_tokens(graph: Graph, replies: Mapping[int, tuple[int, int]]) -> int:
+    """Plays with the same history repeat the same reply, which lies in one place of the tree."""
+    tree = graph.prompts
+    tokens_at: dict[tuple[int, int], int] = {}
+    for index, (next_turn, tokens) in replies.items():
+        end_tokens, segment = graph.requests[index].input_length + tokens, tree.leaf[next_turn]
+        while tree.start[segment] * tree.block_tokens >= end_tokens:
+            segment = tree.parent[segment]
+        tokens_at[segment, end_tokens] = tokens
+    return sum(tokens_at.values())
 
 
 def shortest_duration_ns(graph: Graph, lanes: int | None = None) -> int:

@@ -4,7 +4,6 @@ A token is a hit in any cache that holds at least the tokens used since its last
 last used together have consecutive distances, so they are handled in runs and never singly.
 """
 
-from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -12,16 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphcore.graph import Graph
+from graphcore.limits import MAX_TOKENS
+from graphcore.prefix_tree import NO_SEGMENT
 
 Counts = NDArray[np.int64]
+_NONE = -1
 
 
 class ReuseCurve:
-    def __init__(self, graph: Graph, order: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, order: Counts) -> None:
         """`order` has the requests' indexes as they start."""
-        now, then, lengths = _reused_runs(graph, order)
         prompts = np.array([request.input_length for request in graph.requests])[order]
         replies = np.array([request.output_length for request in graph.requests])[order]  # They take room too.
+        now, then, lengths = _reused_runs(graph, order, prompts)
         self.new_tokens = prompts - np.bincount(now, lengths, len(prompts))
         """For each request in that order: the prompt tokens that no earlier request had."""
         self._prompt_tokens = int(prompts.sum())
@@ -50,30 +52,53 @@ class ReuseCurve:
         return bisect_left(range(self.largest_useful_tokens), wanted, key=lambda size: self.at([size])[0])
 
 
-def _reused_runs(graph: Graph, order: Sequence[int]) -> tuple[Counts, Counts, Counts]:
-    """For each run of tokens that is used again: that use and the one before, as places in `order`, and its length."""
-    tree, requests = graph.prompts, graph.requests
-    block_tokens = tree.block_tokens
-    runs = array("q")
-    # For each segment: how far into the prompt some use reached, and that use. The latest, which is shortest, is last.
-    uses_of: list[list[tuple[int, int]] | None] = [None] * len(tree.start)
-    for now, index in enumerate(order):
-        prompt_tokens = requests[index].input_length
-        for segment, start, end in tree.path(index):
-            at, reach = start * block_tokens, min(end * block_tokens, prompt_tokens)
-            if (uses := uses_of[segment]) is None:
-                uses = uses_of[segment] = []
-            while uses and at < reach:
-                reached, then = uses[-1]
-                if reached <= reach:
-                    uses.pop()
-                else:
-                    reached = reach
-                runs.extend((now, then, reached - at))
-                at = reached
-            uses.append((reach, now))
-    now_column, then_column, lengths = np.array(runs, np.int64).reshape(-1, 3).T
-    return now_column, then_column, lengths
+def _reused_runs(graph: Graph, order: Counts, prompts: Counts) -> tuple[Counts, Counts, Counts]:
+    """For each run of tokens that is used again: that use and the one before, as places in `order`, and its length.
+
+    They are sorted by that use, and then from the prompt's start to its end.
+    """
+    segments, uses, starts, reaches = _visits(graph, order, prompts)
+    # Each visit looks back over the earlier ones to its segment, until one of them reached as far as it does.
+    back = np.where(np.diff(segments, prepend=-1) == 0, np.arange(-1, len(segments) - 1), _NONE)
+    looking = np.flatnonzero(back != _NONE)
+    covered, found = starts[looking], [np.empty((4, 0), np.int64)]
+    while looking.size:
+        now, reached = uses[looking], reaches[back[looking]]
+        lengths = np.minimum(np.minimum(reached, reaches[looking]), prompts[now]) - covered
+        found.append(np.stack([now, uses[back[looking]], lengths, covered]).compress(lengths > 0, axis=1))
+        goes_on = reached < reaches[looking]
+        looking, covered = looking[goes_on], np.maximum(covered, reached)[goes_on]
+        back[looking] = back[back[looking]]  # What that visit has looked past reached even less far.
+        goes_on = back[looking] != _NONE
+        looking, covered = looking[goes_on], covered[goes_on]
+    now, then, lengths, offsets = np.concatenate(found, axis=1)
+    in_order = np.argsort(now * (MAX_TOKENS + 1) + offsets)
+    return now[in_order], then[in_order], lengths[in_order]
+
+
+def _visits(graph: Graph, order: Counts, prompts: Counts) -> Counts:
+    """For each segment on each request's path: the segment, the use, and the tokens at which that enters and leaves it.
+
+    They are sorted by segment, and then by use.
+    """
+    tree = graph.prompts
+    on_path_of, reply_tokens = np.arange(len(order)), np.zeros_like(order)
+    if replies := graph.repeated_replies:  # Such a reply lies on the next turn's path, right after its own prompt.
+        on_path_of[list(replies)], reply_tokens[list(replies)] = np.array(list(replies.values())).T
+    parents, starts = np.array(tree.parent), np.array(tree.start) * tree.block_tokens
+    segments, uses, reaches = (
+        np.array(tree.leaf)[on_path_of[order]],
+        np.arange(len(order)),
+        prompts + reply_tokens[order],
+    )
+    levels = []
+    while uses.size:
+        entries = starts[segments]
+        levels.append(np.stack([segments, uses, entries, reaches]).compress(entries < reaches, axis=1))
+        goes_on = parents[segments] != NO_SEGMENT
+        segments, uses, reaches = parents[segments[goes_on]], uses[goes_on], np.minimum(reaches, entries)[goes_on]
+    visits: Counts = np.concatenate(levels, axis=1)
+    return visits.take(np.argsort(visits[0] * len(order) + visits[1]), axis=1)
 
 
 def _sums_over_earlier_and_greater(keys: Counts, weights: Counts) -> Counts:

@@ -46,7 +46,7 @@ def measure_workload(graph: Graph, pauses: Mapping[str, Pause], lanes: int | Non
     _, firsts, turns = np.unique(np.array(sessions)[by_session], return_index=True, return_counts=True)
     turn = np.empty(len(requests))
     turn[by_session] = np.arange(1, len(requests) + 1) - np.repeat(firsts, turns)
-    reuse = ReuseCurve(graph, order.tolist())
+    reuse = ReuseCurve(graph, order)
     gaps_ms, fan_outs = _gaps_and_fan_outs(graph, pauses)
     samples = {
         "requests_per_play": np.diff(graph.first_index),

@@ -21,7 +21,7 @@ from dagreplay.server_files.loading import load_scenario
 from dagreplay.server_files.writing import to_toml
 from dagreplay.support.progress import progress_bar
 from graphcore.errors import InputError
-from sim.config import Batching
+from sim.config import Basis, Batching
 
 _REQUESTS_USED = 10_000
 _MANY_AT_ONCE, _MANY_REQUESTS = 32, 3000
@@ -50,11 +50,11 @@ def fit_runs(runs: Sequence[Run], base: Batching, named: Collection[str]) -> Cal
         if key not in named and (key != "router" or written.replicas > 1)
     } | {key: "assumed: give the real one" for key in ("kv_blocks",) if key not in named}
     return Calibration(
-        msgspec.structs.replace(written, fitted=fitted_range(trial.tally for trial in trials)),
+        msgspec.structs.replace(written, fitted=fitted_range(trial.tally for trial in trials), basis=Basis()),
         origins,
         fit.solver.undetermined(fit.found, fit.vector),
         checks,
-        list(_notes(checks)),
+        [*_cautions(runs), *_notes(checks)],
     )
 
 
@@ -79,6 +79,15 @@ def _typical_speed(runs: Sequence[Observed]) -> tuple[float, float]:
             "Use a run with streamed replies of ten tokens or more."
         )
     return least_step_ms, max(least_token_ms, 0.003 * least_step_ms)
+
+
+def _cautions(runs: Sequence[Run]) -> Iterator[str]:
+    """What makes a run's load or times differ from the server's real ones. A good fit would hide it."""
+    for run in runs:
+        if run.manifest.mode == "imported":
+            yield from (f"{run.folder}: {caution}" for caution in run.manifest.cautions)
+        if run.manifest.outcome in ("failed", "stalled", "incomplete"):
+            yield f"{run.folder}: {run.manifest.verdict}. The fit is held only to the requests that ended well."
 
 
 def _notes(checks: Sequence[Check]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from graphcore.graph import Edge, Graph, Request, make_play
 from graphcore.options import ReplayOptions
 from graphcore.units import NS_PER_MS
 from graphcore.validation import in_dependency_order
-from graphcore.wording import option
+from graphcore.wording import counted, option
 
 FEWEST_REQUESTS = 6
 
@@ -64,9 +64,14 @@ class Observed:
         ended = tally.has_status("ok") & (tally.columns["end_perf_ns"] <= until_ns)
         judged = (ended & ~np.isnan(exact_ms["ttft_ms"]))[rows]
         if judged.sum() < FEWEST_REQUESTS:
+            remedy = f"Run more, for example with {option('repeat', 4)}."
+            if ended.sum() >= FEWEST_REQUESTS:
+                remedy = "Measure with streaming, or give a request table its ttft_s."
+            elif run.manifest.mode == "imported":
+                remedy = "Measure with more requests."
             raise InputError(
-                f"{run.folder} has {judged.sum()} ok requests with token times, and a fit needs {FEWEST_REQUESTS}. "
-                f"Run more, for example with {option('repeat', 4)}."
+                f"{run.folder} has {counted(int(judged.sum()), 'ok request')} with token times, and a fit needs "
+                f"{FEWEST_REQUESTS}. {remedy}"
             )
         outputs = np.array([request.output_length for request in graph.requests], float)
         streamed_all = ~(tally.columns["streamed_tokens"][rows] < outputs)

@@ -17,10 +17,14 @@ def import_(
     *,
     out: Out = None,
     benchmark: Annotated[int | None, Parameter(help="Which of the file's benchmarks to take, from 1.")] = None,
+    loop: Annotated[
+        Literal["auto", "open", "closed"],
+        Parameter(help="Whether requests kept their times (open), or each waited for another to end (closed)."),
+    ] = "auto",
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> int:
-    show(lambda: dagreplay.import_run(file, out, benchmark=benchmark, overwrite=overwrite), json=json)
+    show(lambda: dagreplay.import_run(file, out, benchmark=benchmark, loop=loop, overwrite=overwrite), json=json)
     return 0  # Failures in the measurement are not failures of the import.
 
 

@@ -21,6 +21,7 @@ from dagreplay.support.display import format_duration
 from dagreplay.support.keywords import with_keywords
 from dagreplay.support.output import replacing
 from dagreplay.support.ownership import require_replaceable
+from dagreplay.traces.detection import require_no_trace
 from dagreplay.traces.trace import Trace
 from graphcore.errors import InputError, RunError
 from graphcore.options import ReplayOptions
@@ -48,15 +49,33 @@ def calibrate(
     given = [run] if isinstance(run, Run | str | os.PathLike) else list(run)
     if bool(given) == bool(live.urls):
         raise InputError(f"Give either the run folders to fit to, or the {option('url')} of a server to measure.")
-    config = _batching(base)
+    config, runs = _batching(base), list(map(_loaded, given))
     if out is not None:
         base_file = [Path(base.server).expanduser()] if isinstance(base.server, str | os.PathLike) else []
-        require_replaceable(Path(out), overwrite=overwrite, inputs=base_file)
+        sources = [file for loaded in runs for file in loaded.source_files]
+        require_replaceable(Path(out), overwrite=overwrite, inputs=[*base_file, *sources])
+        require_no_trace(Path(out))
+        _require_writable(Path(out))
     if given:
-        calibration = fit_runs(list(map(load_run, given)), config, named_keys(base.server, base.settings))
+        calibration = fit_runs(runs, config, named_keys(base.server, base.settings))
     else:
         calibration = _measured(base, live, measuring.budget_s)
     return calibration if out is None or calibration.exit_code else _written(calibration, Path(out))
+
+
+def _require_writable(path: Path) -> None:
+    """Before the fit, since that can take minutes."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(
+            f"{path} cannot be written: {folder} is no folder that you may write to. Choose another place."
+        )
+
+
+def _loaded(run: RunLike) -> Run:
+    if Path(run).is_file():
+        raise InputError(f"{run} is a file. To make a run folder of another tool's results, use dagreplay import.")
+    return load_run(run)
 
 
 def _batching(base: ServerOptions) -> Batching:

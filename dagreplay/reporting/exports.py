@@ -10,6 +10,7 @@ from dagreplay.runs.run import RunLike, load_run
 from dagreplay.support.basics import PathLike
 from dagreplay.support.output import replacing
 from dagreplay.support.ownership import require_replaceable
+from dagreplay.traces.detection import require_no_trace
 from graphcore.errors import InputError
 
 ExportFormat = Literal["parquet", "csv", "perfetto", "aiperf"]
@@ -34,6 +35,7 @@ def export(run: RunLike, to: ExportFormat, *, out: PathLike | None = None, overw
         writers = {path: lambda run, file: (write_csv if to == "csv" else _write_parquet)(run.records, file)}
     for target in writers:
         require_replaceable(target, overwrite=overwrite, inputs=run.source_files)
+        require_no_trace(target)
     for target, write in writers.items():
         with replacing(target, private=run.manifest.private) as file:
             write(run, file)

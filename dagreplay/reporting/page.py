@@ -21,6 +21,7 @@ from dagreplay.support.basics import PathLike
 from dagreplay.support.display import format_duration, format_number, format_share
 from dagreplay.support.output import replacing
 from dagreplay.support.ownership import COMPARISON, REPORT, is_report, kind_of, require_replaceable
+from dagreplay.traces.detection import require_no_trace
 from graphcore.errors import InputError
 from graphcore.wording import counted
 
@@ -52,6 +53,7 @@ def report(
     require_replaceable(
         path, overwrite=overwrite or is_report(path), inputs=[f for run in runs for f in run.source_files]
     )
+    require_no_trace(path)
     with replacing(path, private=any(run.manifest.private for run in runs)) as file:
         file.write(content)
     return path

@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from itertools import islice
 from operator import attrgetter
+from pathlib import Path
 
 import attrs
 
@@ -95,7 +96,6 @@ _BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
         ("an AIPerf dag_jsonl file", "Its prompts depend on live replies: capture a run with dagreplay record."),
     ),
     *((key, OPENTELEMETRY) for key in ("resourceSpans", "resource_spans", "resourceLogs", "resourceMetrics")),
-    ("metadata metrics", ("an AIPerf result file", "Make it a run folder with dagreplay import.")),
     ("aiperf_version", ("an AIPerf summary", "Pass the trace that AIPerf replayed.")),
     *((key, _LITERAL_PROMPTS) for key in ("text_input", "messages", "payload")),
     ("output_length", MOONCAKE),
@@ -112,6 +112,16 @@ _HAS_A_SPAN = re.compile(r'"span(?:Id|ID|_id)"\s*:')
 
 def is_request_table(file: TraceFile) -> bool:
     return _table_format(file) is REQUEST_TABLE
+
+
+def require_no_trace(path: Path) -> None:
+    """For an output that is made from a run, which keeps no path of an agent's log, and no list of a folder's files."""
+    try:
+        kind = detect(TraceFile(str(path), path)) if path.is_file() else None
+    except InputError:
+        return
+    if kind:
+        raise InputError(f"{path} is a trace ({kind.name}), so it is never replaced. Choose another --out.")
 
 
 def _table_format(file: TraceFile) -> Format | None:
@@ -139,6 +149,11 @@ def detect(file: TraceFile) -> Format:
     try:
         return _format_of_row(file, line, text)
     except InputError:
+        from dagreplay.traces.formats.tool_results.tools import tool_of  # Only a refusal needs those readers.
+
+        if tool := tool_of(text):
+            remedy = "Make it a run folder with dagreplay import, and pass that."
+            raise _refused(file.place(line), f"a result file of {tool.name}", remedy) from None
         # An agent's log may open with a kind of row that says nothing, or with a damaged one.
         for line, text in islice(documents, _ROWS_SEARCHED_FOR_A_LOG):
             if '"type"' in text:

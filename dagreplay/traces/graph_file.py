@@ -52,20 +52,22 @@ def decode_graph(content: bytes) -> Graph:
     return Graph(tuple(plays), PrefixTree(**tree))
 
 
-class _Manifest(msgspec.Struct):
+class Replayed(msgspec.Struct):
     """What run.json says of its graph, in every format version."""
 
     trace_digest: str
     options: dict[str, Any]
+    mode: str = ""
+    cautions: list[str] = []
 
 
-def read_replayed(folder: Path) -> tuple[Graph, dict[str, Any]]:
-    """A run folder's graph, and the options that it was replayed with."""
+def read_replayed(folder: Path) -> tuple[Graph, Replayed]:
+    """A run folder's graph, and how it was replayed."""
     manifest_name, _, graph_name, *_ = RUN_FILES
     try:
-        manifest = msgspec.json.decode((folder / manifest_name).read_text(encoding="utf-8-sig"), type=_Manifest)
+        manifest = msgspec.json.decode((folder / manifest_name).read_text(encoding="utf-8-sig"), type=Replayed)
         with collector_paused():
-            return decode_graph(checked_content(folder / graph_name, manifest.trace_digest)), manifest.options
+            return decode_graph(checked_content(folder / graph_name, manifest.trace_digest)), manifest
     except (OSError, UnicodeError, msgspec.DecodeError) as error:
         raise InputError(f"{folder} is damaged ({error}). Restore it from a copy.") from None
 

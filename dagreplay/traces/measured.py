@@ -1,7 +1,6 @@
 """Requests as another tool measured them, and the graph that replays the same load."""
 
 from collections.abc import Sequence
-from heapq import heappop, heappush
 from itertools import count
 
 import attrs
@@ -14,9 +13,7 @@ from graphcore.tree_builder import Position, TreeBuilder
 from graphcore.units import NS_PER_MS
 
 BLOCK_TOKENS = 16
-CANCELLED = "the tool stopped before this request ended"
-_HAND_OVER_NS = 100 * NS_PER_MS
-_CLOSED_LOOP_SHARE = 0.9
+CANCELLED = "the tool stopped waiting"
 
 
 @attrs.define(eq=False)
@@ -40,32 +37,8 @@ class Measured:
     error: str | None = None
     """`CANCELLED` is no failure."""
     model: str = "unknown"
-
-
-def find_clients(requests: Sequence[Measured]) -> int | None:
-    """Names the clients of a tool that does not, and returns their number if it ran a closed loop.
-
-    A session's turns follow one another. The loop is closed if, once the most sessions are running,
-    nearly every new one starts just as another ends.
-    """
-    sessions: dict[object, list[Measured]] = {}
-    for request in sorted(requests, key=lambda request: request.start_ns):
-        sessions.setdefault(request.session or request, []).append(request)
-    free_at_ns: list[tuple[int, int]] = []
-    clients, hand_overs = [], 0
-    for turns in sessions.values():
-        if free_at_ns and free_at_ns[0][0] <= turns[0].start_ns:
-            freed_ns, client = heappop(free_at_ns)
-            hand_overs += turns[0].start_ns - freed_ns <= min(_HAND_OVER_NS, (turns[0].end_ns - turns[0].start_ns) / 5)
-        else:
-            client = len(free_at_ns)
-        clients.append(client)
-        heappush(free_at_ns, (max(turn.end_ns for turn in turns), client))
-    closed = hand_overs >= max(1, _CLOSED_LOOP_SHARE * (len(sessions) - len(free_at_ns)))
-    for client, turns in zip(clients, sessions.values(), strict=True):
-        for turn in turns:
-            turn.client = str(client) if closed else turn.session
-    return len(free_at_ns) if closed else None
+    dataset_entry: str | None = None
+    """Sessions that are made from one entry open with the same prompt."""
 
 
 def lower(file: TraceFile, requests: Sequence[Measured], reading: Reading) -> tuple[Graph, dict[str, Measured]]:
@@ -111,12 +84,19 @@ class _Prompts:
         self.builder = TreeBuilder()
         self._root = self.builder.new_scope(scope)
         self._fresh_ids = count(1)
+        self._openings: dict[tuple[str, int], Position] = {}
 
     def place(
         self, request: Measured, before: tuple[Measured, Position] | None, reading: Reading
     ) -> tuple[Position, int]:
         """Its prompt, and how many tokens of its session's last reply that repeats."""
         tokens, reply_tokens = request.input_tokens, 0
+        entry = (request.dataset_entry, tokens) if request.dataset_entry and not before else None
+        # A repeat that the server missed may have had a marker put in front, so it is taken as a new prompt.
+        if entry and entry in self._openings and (request.cached_tokens is None or 2 * request.cached_tokens >= tokens):
+            if request.cached_tokens is None:
+                reading.doubt("The tool sent some prompts more than once, and a simulated server will cache them.")
+            return self._openings[entry], 0
         if before and request.prefix_tokens != 0:
             earlier, history = before
             repeated = (
@@ -131,4 +111,7 @@ class _Prompts:
                 reading.note("Tokens that were cached, and are from no earlier turn, are taken as one common prefix.")
             shared = self.builder.extend(self._root, [0] * common_blocks)
         own_ids = [next(self._fresh_ids)] * (-(-tokens // BLOCK_TOKENS) - shared[1])
-        return self.builder.extend(shared, own_ids, partial=tokens % BLOCK_TOKENS > 0), reply_tokens
+        prompt = self.builder.extend(shared, own_ids, partial=tokens % BLOCK_TOKENS > 0)
+        if entry:
+            self._openings[entry] = prompt
+        return prompt, reply_tokens

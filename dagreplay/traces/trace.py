@@ -118,12 +118,14 @@ def _run_folder(trace: TraceLike) -> Path | None:
 
 
 def _replayed_in(folder: Path) -> Trace:
-    graph, options = read_replayed(folder)
+    graph, replayed = read_replayed(folder)
+    options = replayed.options
     return Trace(
         graph,
         [Source(str(folder), "run folder")],
         stored_as(ReadOptions, options),
         stored_transforms(options),
+        doubts=tuple(replayed.cautions) if replayed.mode == "imported" else (),  # Those are all about the load.
         files=tuple(folder.absolute() / name for name in RUN_FILES),
         replayed_with=stored_as(ReplayOptions, options),
     )

@@ -23,7 +23,7 @@ from graphcore.graph import Edge, Graph
 from graphcore.prefix_tree import FILE_SCOPE
 from graphcore.transforms import TraceOptions
 from graphcore.units import NS_PER_MS
-from graphcore.wording import counted
+from graphcore.wording import counted, option
 
 _encode = msgspec.json.Encoder().encode
 
@@ -43,6 +43,11 @@ def convert(
     if lost := sum(bool(frozen.unreplayable) for frozen in graph.frozen_inputs.values()):
         log.warning(
             f"To keep the graph whole, a one-token prompt stands in for {counted(lost, 'unreplayable branch')}."
+        )
+    if repeating := sum(bool(request.reply_tokens) for request in graph.requests):
+        log.warning(
+            f"The key reply_tokens, in {counted(repeating, 'row')}, is dagreplay's own, and AIPerf refuses unknown "
+            f"keys. To leave it out, use {option('cached_replies', 'never')}."
         )
     digest = hashlib.sha256()
     for play in graph.plays:

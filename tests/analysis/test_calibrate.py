@@ -63,6 +63,31 @@ def test_a_run_with_too_few_requests_is_refused(cli):
     assert (result.code, "--repeat" in result.err) == (2, True)
 
 
+def test_a_measurement_that_cannot_be_fitted_is_refused_with_its_own_way_out(cli):
+    Path("table.csv").write_text("start_s,end_s,input_tokens,output_tokens\n" + "0,1,9,9\n" * 8)
+    dagreplay.import_run("table.csv", "run")
+    for given, remedy in (("table.csv", "dagreplay import"), ("run", "ttft_s")):
+        result = cli("calibrate", given)
+        assert (result.code, remedy in result.err) == (2, True)
+
+
+def test_a_file_that_cannot_be_written_is_refused_before_the_server_is_loaded():
+    Path("file").touch()
+    with dagreplay.serve("fixed") as server, pytest.raises(dagreplay.InputError, match="cannot be written"):
+        dagreplay.calibrate(url=server.url, out="file/fit.toml", budget_s=1)
+    assert not Path("runs").exists()
+
+
+def test_the_file_that_is_written_gives_the_errors_that_are_reported_and_not_the_bases_claims():
+    dagreplay.simulate(agents(16, 1), "run", server={"replicas": 2, "router": "session", "step": HIDDEN}, lanes=4)
+    fit = dagreplay.calibrate("run", "fit.toml", server={"basis": {"source": "a guess", "tpot_error": 0.3}})
+    predicted = dagreplay.simulate("run", server="fit.toml")
+    assert {name: miss.simulated_ms for name, miss in fit.checks[0].misses.items()} == pytest.approx(
+        {name: predicted.metrics[f"{name}_ms"]["p50" if name == "ttft" else "mean"] for name in fit.checks[0].misses}
+    )
+    assert "Outside the range" not in repr(predicted) and "a guess" not in Path("fit.toml").read_text()
+
+
 def test_a_base_too_small_for_the_run_is_refused():
     dagreplay.simulate(agents(8, 1), "run", lanes=2)
     with pytest.raises(dagreplay.InputError, match="Raise context_tokens"):

@@ -274,3 +274,16 @@ def test_a_small_log_cannot_ask_for_more_blocks_than_the_limit(monkeypatch):
     monkeypatch.setattr("graphcore.tree_builder.MAX_BLOCKS", 1000)
     with pytest.raises(dagreplay.InputError, match="over 1,000 distinct blocks"):
         load({"s.jsonl": Transcript().prompt(0).reply(1, "a", 100).reply(2, "b", 70_000)})
+
+
+@pytest.mark.parametrize("command", ["report run", "report sweep", "export run --to csv", "calibrate run"])
+@pytest.mark.parametrize("kind", ["claude code", "weka"])
+def test_nothing_that_is_made_from_a_run_replaces_a_file_that_the_run_read(cli, command, kind):
+    Path("logs").mkdir()
+    log = write_lines("logs/s.jsonl", SAMPLES[kind])
+    before = log.read_bytes()
+    if "sweep" in command:
+        dagreplay.sweep("logs", "sweep", server="fixed", vary={"lanes": [1]}, jobs=1)
+    dagreplay.simulate("logs", "run")
+    result = cli(*command.split(), "--out", log, "--overwrite")
+    assert (result.code, "never replaced" in result.err, log.read_bytes()) == (2, True, before)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dagreplay.traces.files import TraceFile
-from dagreplay.traces.invalid import Invalid, InvalidPlaysError
+from dagreplay.traces.invalid import InvalidPlaysError
 from dagreplay.traces.measured import Measured, lower
 from dagreplay.traces.reading import Reading, RowError
 from dagreplay.traces.tables import Table, TableRow
@@ -18,23 +18,28 @@ _ROUNDING_NS = 1_000_000
 
 
 def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
-    rows = _rows(files[0], reading.invalid)
+    rows = _rows(files[0], reading)
     plays = [f"client {row.client}" if row.client else f"session {row.session}" for row in rows]
     names = list(dict.fromkeys(plays))
     spoiled = {names[number] for number in reading.invalid.spoiled([name] for name in names)}
     return lower(files[0], [row for row, play in zip(rows, plays, strict=True) if play not in spoiled], reading)[0]
 
 
-def measurements(file: TraceFile) -> list[Measured]:
+def measurements(file: TraceFile, reading: Reading) -> list[Measured]:
     """Of a run, from which no row may be left out."""
     try:
-        return _rows(file, Invalid(skip=False))
+        return _rows(file, reading)
     except InvalidPlaysError as error:
         raise InputError(*error.faults) from None
 
 
-def _rows(file: TraceFile, invalid: Invalid) -> list[Measured]:
-    return list(Table(file, REQUIRED_COLUMNS, _NUMERIC_COLUMNS).each(_measured, invalid, "client", "session"))
+def _rows(file: TraceFile, reading: Reading) -> list[Measured]:
+    table = Table(file, REQUIRED_COLUMNS, _NUMERIC_COLUMNS)
+    rows = list(table.each(_measured, reading.invalid, "client", "session"))
+    sessions = [row.session for row in rows if row.session]
+    if len(set(sessions)) < len(sessions) and not table.has("prefix_tokens"):
+        reading.estimate("The table has no prefix_tokens, so a session's turns share only their cached_tokens, if any.")
+    return rows
 
 
 def _measured(row: TableRow) -> Measured:
@@ -46,6 +51,9 @@ def _measured(row: TableRow) -> Measured:
         raise RowError("end_s is before start_s. Take both from one clock: end_s is not a duration.")
     if ttft_ns is not None and not 0 <= ttft_ns <= end_ns - start_ns + _ROUNDING_NS:
         raise RowError("ttft_s does not lie between start_s and end_s. Count it in seconds from the start.")
+    cached, prefix = (row.count(column, 0, MAX_TOKENS) for column in ("cached_tokens", "prefix_tokens"))
+    if cached and cached > prompt:
+        raise RowError("cached_tokens is over input_tokens. Count the cached tokens in the prompt too.")
     return Measured(
         row.line,
         start_ns,
@@ -53,9 +61,9 @@ def _measured(row: TableRow) -> Measured:
         prompt,
         output,
         first_token_ns=None if ttft_ns is None else min(end_ns, start_ns + ttft_ns),
-        cached_tokens=row.count("cached_tokens", 0, MAX_TOKENS),
+        cached_tokens=cached,
         session=row.label("session"),
-        prefix_tokens=row.count("prefix_tokens", 0, MAX_TOKENS) or 0,
+        prefix_tokens=(cached if prefix is None else prefix) or 0,
         client=row.label("client"),
     )
 

@@ -1,0 +1,1 @@
+"""The per-request results of other load generators, which `import` reads."""
