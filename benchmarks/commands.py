@@ -10,7 +10,8 @@ from contextlib import chdir
 from pathlib import Path
 
 import dagreplay
-from benchmarks.measure import DAGREPLAY, heading, make_trace, measure, median_cost, row
+from benchmarks.make_trace import make_trace
+from benchmarks.measure import DAGREPLAY, heading, measure, median_cost, row
 
 Case = tuple[str, Callable[[], object]]
 

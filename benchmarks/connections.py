@@ -14,7 +14,8 @@ from statistics import median
 from urllib.parse import urlsplit
 
 import dagreplay
-from benchmarks.measure import DAGREPLAY, heading, make_trace, row
+from benchmarks.make_trace import make_trace
+from benchmarks.measure import DAGREPLAY, heading, row
 from benchmarks.servers import Referee, announcing_server, distant_referee, llama_server, referee
 
 _TURNS = 6

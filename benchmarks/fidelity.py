@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import dagreplay
-from benchmarks.measure import DAGREPLAY, heading, make_trace, row
+from benchmarks.make_trace import make_trace
+from benchmarks.measure import DAGREPLAY, heading, row
 from benchmarks.servers import announcing_server, llama_server
 from dagreplay.runs.results import RequestMetric
 

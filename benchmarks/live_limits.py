@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import dagreplay
-from benchmarks.measure import DAGREPLAY, heading, make_trace, measure, row
+from benchmarks.make_trace import make_trace
+from benchmarks.measure import DAGREPLAY, heading, measure, row
 from benchmarks.servers import referee
 
 

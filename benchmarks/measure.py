@@ -62,13 +62,6 @@ def _descendants_mb(pid: int) -> float:
     return total_mb
 
 
-def make_trace(path: Path, arguments: str) -> Path:
-    with path.open("w") as file:
-        script = Path(__file__).with_name("make_trace.py")
-        subprocess.run([sys.executable, script, *arguments.split()], stdout=file, check=True)
-    return path
-
-
 def heading(*columns: str) -> None:
     print()
     row(*columns)

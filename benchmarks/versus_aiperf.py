@@ -11,7 +11,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from benchmarks.measure import DAGREPLAY, Cost, heading, make_trace, measure, row, verdict
+from benchmarks.make_trace import make_trace
+from benchmarks.measure import DAGREPLAY, Cost, heading, measure, row, verdict
 from benchmarks.servers import referee
 
 _CLIENT_CORE, _SERVER_CORE = ("taskset", "-c", "0"), ("taskset", "-c", "1")

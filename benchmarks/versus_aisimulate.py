@@ -7,7 +7,8 @@ from pathlib import Path
 
 import attrs
 
-from benchmarks.measure import DAGREPLAY, Cost, heading, make_trace, median_cost, row, verdict
+from benchmarks.make_trace import make_trace
+from benchmarks.measure import DAGREPLAY, Cost, heading, median_cost, row, verdict
 
 _SERVER = "replicas = 8\nkv_blocks = {blocks}\n[step]\nprefill_ms = 20\ndecode_ms = 10\n"
 _PRESET_STEP = (

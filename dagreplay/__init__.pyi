@@ -8,6 +8,7 @@ from .capacity.sweep_result import Sweep as Sweep
 from .capacity.sweep_result import load_sweep as load_sweep
 from .commands.calibrate import calibrate as calibrate
 from .commands.demo import demo as demo
+from .commands.generate import generate as generate
 from .commands.import_run import import_run as import_run
 from .commands.inspect import inspect as inspect
 from .commands.presets import presets as presets

@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagreplay.analysis.reuse_curve import ReuseCurve
+from dagreplay.traces.pace import assumed_duration_ns, pause_before
 from dagreplay.traces.reading import Pause
 from graphcore.deadline import timeline
-from graphcore.graph import Graph, Request
+from graphcore.graph import Graph
 from graphcore.units import NS_PER_MS, NS_PER_S
-
-ASSUMED_TOKEN_NS = 20 * NS_PER_MS
-"""Puts in order the requests that have no recorded duration."""
 
 Column = NDArray[np.float64]
 
@@ -63,16 +61,12 @@ def measure_workload(graph: Graph, pauses: Mapping[str, Pause], lanes: int | Non
     return Workload(columns, start_s, turn, reuse)
 
 
-def _duration_ns(request: Request) -> int:
-    return ASSUMED_TOKEN_NS * (1 + request.output_length) if request.recorded_ns is None else request.recorded_ns
-
-
 def _starts_s(graph: Graph, lanes: int | None) -> Column:
     """When each request starts, if it takes as long as it did when it was recorded."""
     starts_s = array("d")
     free_at_ns = [0] * min(lanes or 0, len(graph.plays))
     for play in graph.plays:
-        anchors = timeline(play, _duration_ns)
+        anchors = timeline(play, assumed_duration_ns)
         admitted_ns = free_at_ns[0] if lanes else play.lead.not_before_ns
         starts_s.extend([(admitted_ns + anchors[request.id].dispatch_ns) / NS_PER_S for request in play.requests])
         if lanes:
@@ -101,7 +95,6 @@ def _gaps_and_fan_outs(graph: Graph, pauses: Mapping[str, Pause]) -> tuple[dict[
                 if request.not_before_ns > floors_ns[previous]:  # Such a format has only the times of the starts.
                     gaps_ms["start_to_start_ms"].append((request.not_before_ns - floors_ns[previous]) / NS_PER_MS)
                     continue
-            # A copy made by `repeat` has its original's id after the last ~.
-            pause = pauses and (pauses.get(request.id) or pauses.get(request.id.rpartition("~")[2]))
+            pause = pause_before(request, pauses)
             gaps_ms[f"{pause or 'other_pause'}_ms"].append(gap_ns / NS_PER_MS)
     return gaps_ms, list(children.values())

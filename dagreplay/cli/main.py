@@ -21,6 +21,7 @@ _COMMANDS = {
     "Traces": {
         "inspect": ("traces", "Validate traces or agent logs, and show their shape and cache reuse."),
         "convert": ("traces", "Write traces as agentic Mooncake v2, without any recorded text."),
+        "generate": ("generating", "Invent plays from distributions, or fit those to a trace."),
         "record": ("servers", "Record an agent's calls to a journal, as a pass-through proxy."),
         "show": ("recordings", "Print a recording's tree of sessions, or one call's input and reply."),
     },

@@ -1,7 +1,6 @@
 """Reads a preset or a server file, with settings laid over it."""
 
 import re
-import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cache, reduce
@@ -12,6 +11,7 @@ import attrs
 import msgspec
 
 from dagreplay.support.basics import PathLike
+from dagreplay.support.toml_file import read_toml
 from graphcore.declaring import declared
 from graphcore.errors import InputError
 from sim.config import Batching, Section, ServerConfig
@@ -82,16 +82,10 @@ def _base_keys(server: PathLike | Mapping[str, Any] | None) -> tuple[str, dict[s
 
 def _read_toml(name: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
+        return read_toml(Path(name).expanduser(), name, example='replicas = 8 or router = "prefix"')
     except OSError as error:
         known = ", ".join([*PRESETS, *_MODELS])
         raise InputError(f"--server {name}: {error.strerror}. Give a TOML file, or one of: {known}.") from None
-    except UnicodeError:
-        raise InputError(f"{name}: is not UTF-8. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f'{name}: not valid TOML: {error}. Write lines like replicas = 8 or router = "prefix".'
-        ) from None
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -13,11 +13,15 @@ _Result = TypeVar("_Result")
 
 
 def option_groups(function: Callable[..., Any]) -> dict[str, type]:
-    """The keyword-only parameters whose type is a class of declared options."""
+    """The keyword-only parameters whose type is a class of declared options, or is annotated with one.
+
+    One of the second kind, `Annotated[Mapping[str, Any], Options]`, gets only the keywords that the caller gave.
+    """
     return {
-        name: parameter.annotation
+        name: group
         for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY and attrs.has(parameter.annotation)
+        for group in getattr(parameter.annotation, "__metadata__", [parameter.annotation])
+        if parameter.kind is parameter.KEYWORD_ONLY and attrs.has(group)
     }
 
 
@@ -36,7 +40,8 @@ def with_keywords(function: Callable[..., _Result]) -> Callable[..., _Result]:
             given = {field.alias: keywords.pop(field.alias) for field, _ in declared[name] if field.alias in keywords}
             if name in keywords:
                 raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
-            keywords[name] = group(**given)
+            checked = group(**given)
+            keywords[name] = checked if own.parameters[name].annotation is group else given
         return function(*arguments, **keywords)
 
     options = [pair for pairs in declared.values() for pair in pairs]

@@ -52,6 +52,9 @@ BAILIAN = Format("Bailian", "bailian:read")
 REQUEST_TABLE = Format("request table", "request_table:read")
 BRANCH_LOG = Format("branch log", "recordings.branch_log:read", merges_files=True)
 JOURNAL = Format("journal", "recordings.journal_reader:read")
+PROFILE = Format("profile", "profile:read")
+PROFILE_SUFFIX = ".toml"
+"""A profile is known by its name, and only where the user names it: in a folder it often lies beside its trace."""
 
 _CONVERT = "Convert it to agentic Mooncake v2 (see docs/formats.md)."
 _UNPACK = "Unpack it first; only gzip is read directly."

@@ -12,7 +12,7 @@ import attrs
 
 from dagreplay.support.collector import collector_paused
 from dagreplay.support.progress import progress_bar
-from dagreplay.traces.detection import Format, detect
+from dagreplay.traces.detection import PROFILE, PROFILE_SUFFIX, Format, detect
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.folders import Found, subagents_of, traces_in
 from dagreplay.traces.invalid import InvalidPlaysError
@@ -102,7 +102,7 @@ def _files(name: str, spool: Path, reading: Reading, one_of_several: bool) -> It
     else:
         file = TraceFile(name, path)
     try:
-        kind = detect(file)
+        kind = PROFILE if path.suffix.lower() == PROFILE_SUFFIX and path.is_file() else detect(file)
     except InputError as error:
         if not (one_of_several and path.is_file()):
             raise

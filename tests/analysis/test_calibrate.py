@@ -105,7 +105,7 @@ REAL_SERVER = {
 
 def test_two_loads_predict_a_third_and_a_load_beyond_them_is_said_to_be_unknown(cli):
     for lanes in (2, 24):
-        dagreplay.simulate(agents(2 * lanes + 8, lanes), f"at-{lanes}", server=REAL_SERVER, lanes=lanes)
+        dagreplay.simulate(agents(2 * lanes + 8, lanes + 1), f"at-{lanes}", server=REAL_SERVER, lanes=lanes)
     assert cli("calibrate", "at-2", "at-24", "--set", "kv_blocks=80000", "--out", "fit.toml").code == 0
     written = tomllib.loads(Path("fit.toml").read_text())
     assert written["step"]["prefill_floor_ms"] > 0 and written["fitted"]["batch"][1] <= 2 * 24
@@ -130,7 +130,7 @@ def test_two_loads_predict_a_third_and_a_load_beyond_them_is_said_to_be_unknown(
     ],
 )
 def test_the_switches_that_the_base_leaves_open_are_found(hidden):
-    dagreplay.simulate(agents(24, 1), "run", server={"async_scheduling": True, "step": HIDDEN, **hidden}, lanes=8)
+    dagreplay.simulate(agents(24, 5), "run", server={"async_scheduling": True, "step": HIDDEN, **hidden}, lanes=8)
     fit = dagreplay.calibrate("run")
     assert ({key: fit.server[key] for key in hidden}, fit.error < 0.05) == (hidden, True)
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.measure import make_trace
+from benchmarks.make_trace import make_trace
 
 DATA = Path(__file__).parent.parent / "data"
 FIXTURE = DATA / "fixture.jsonl"
