@@ -56,6 +56,10 @@ class Record(Struct, gc=False):
     unseen_tokens: int | None = None
     evicted_tokens: int | None = None
     other_replica_tokens: int | None = None
+    # Only separate prefill and decode pools have these. `replica` is then the one that decoded.
+    prefill_replica: int | None = None
+    transfer_ns: int | None = None
+    transferred_tokens: int | None = None
 
 
 def new_record(request: Request, play_id: str, lane: int | None) -> Record:

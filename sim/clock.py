@@ -9,14 +9,15 @@ from typing import Any
 import simpy
 
 MAX_REPLICAS = 10_000
+"""In a pool, of which there can be two."""
 
 # The phases of an instant. A replica adds its number to the two that it uses.
 STEP_END = 0
-NOTICE = STEP_END + MAX_REPLICAS
+NOTICE = STEP_END + 2 * MAX_REPLICAS
 CUT_OFF = NOTICE + 1
 DISPATCH = CUT_OFF + 1
 STEP_START = DISPATCH + 1
-SAMPLE = STEP_START + MAX_REPLICAS
+SAMPLE = STEP_START + 2 * MAX_REPLICAS
 
 
 class _Call(simpy.Event):

@@ -4,15 +4,19 @@ from itertools import pairwise
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sim.clock import MAX_REPLICAS
 
 Ms = Annotated[float, Meta(ge=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=10**12)]
 Variation = Annotated[float, Meta(ge=0, le=100)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Weight = Annotated[float, Meta(ge=0, le=1e6)]
+GbPerS = Annotated[float, Meta(ge=1e-6, le=1e9)]
 SchedulerName = Literal["decode-first", "prefill-first"]
 QueueName = Literal["first-come", "priority", "shortest-first"]
-RouterName = Literal["round-robin", "least-loaded", "session", "prefix"]
+RouterName = Literal["round-robin", "least-loaded", "session", "prefix", "dynamo-kv", "sglang-cache-aware"]
 ROUTER_NAMES = get_args(RouterName)
 EngineName = Literal["vllm", "sglang", "trtllm"]
 Precision = Literal["bf16", "fp8", "fp4", "int4"]
@@ -47,7 +51,7 @@ class Random(Model, frozen=True, tag="random"):
     tail_ms: Ms = 0
     ttft_spread: Variation = 0.5
     itl_spread: Variation = 0.2
-    error_rate: Annotated[float, Meta(ge=0, le=1)] = 0
+    error_rate: Share = 0
 
 
 class Recorded(Model, frozen=True, tag="recorded"):
@@ -112,10 +116,41 @@ class Basis(Section, frozen=True):
     ttft_error: RelativeError | None = None
 
 
-class Batching(Model, frozen=True, tag="batching"):
+class DynamoLimits(Section, frozen=True):
+    prefill_load_scale: Weight = 1
+
+
+class SglangLimits(Section, frozen=True):
+    cache_threshold: Share = 0.3
+    balance_abs_threshold: Annotated[int, Meta(ge=0, le=10**12)] = 64
+    balance_rel_threshold: Annotated[float, Meta(ge=1, le=1e6)] = 1.5
+
+
+class Speculation(Section, frozen=True):
+    draft_tokens: Annotated[int, Meta(ge=0, le=64)] = 0
+    acceptance_rate: Share = 0
+    """The share of drafted tokens that are accepted."""
+    draft_ms: Ms = 0
+    """To draft one token for the whole batch."""
+
+    @property
+    def tokens_per_step(self) -> float:
+        return 1 + self.draft_tokens * self.acceptance_rate
+
+
+class Transfer(Section, frozen=True):
+    """The link of each replica, between a prefill pool and a decode pool."""
+
+    gb_per_s: GbPerS = 50
+    latency_ms: Ms = 0
+
+
+class Pool(Section, frozen=True, kw_only=True):
+    """Like replicas behind one router."""
+
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     router: RouterName = "round-robin"
-    prefix_load_weight: Annotated[float, Meta(ge=0, le=1e6)] = 0.25
+    prefix_load_weight: Weight = 0.25
     block_tokens: Count = 64
     kv_blocks: Count = 20_000
     scheduler: SchedulerName = "decode-first"
@@ -127,22 +162,67 @@ class Batching(Model, frozen=True, tag="batching"):
     max_sequences: Count = 256
     context_tokens: Count = 1_048_576
     host_blocks: Annotated[int, Meta(ge=0, le=10**12)] = 0
-    host_gb_per_s: Annotated[float, Meta(ge=1e-6, le=1e9)] = 25
+    host_gb_per_s: GbPerS = 25
     kv_bytes_per_token: Count = 131_072
     step: Step = Step()
-    fitted: Fitted = Fitted()
+    dynamo: DynamoLimits = DynamoLimits()
+    sglang: SglangLimits = SglangLimits()
     deployment: Deployment = Deployment()
-    basis: Basis = Basis()
 
     @property
-    def total_gpus(self) -> int | None:
+    def pool_gpus(self) -> int | None:
         """Replicas that share experts come in whole groups."""
         gpus, dp = self.deployment.gpus, self.deployment.dp
         return gpus and -(-self.replicas // dp) * dp * gpus
 
     @property
+    def kv_tokens(self) -> int:
+        return self.kv_blocks * self.block_tokens
+
+    def as_pool(self) -> "Pool":
+        return Pool(**{key: getattr(self, key) for key in Pool.__struct_fields__})
+
+
+class Batching(Pool, frozen=True, kw_only=True, tag_field="model", tag="batching"):
+    """With `prefill`, the pool at the top level only decodes."""
+
+    client: ClientDelays = ClientDelays()
+    speculation: Speculation = Speculation()
+    prefill: Pool | None = None
+    transfer: Transfer = Transfer()
+    fitted: Fitted = Fitted()
+    basis: Basis = Basis()
+
+    def with_prefill(self, pool: Pool) -> "Batching":
+        """This server as the decode pool of another, which may be a whole server too."""
+        return replace(self, prefill=pool.as_pool())
+
+    @property
+    def pools(self) -> tuple[Pool, ...]:
+        """In the order in which their replicas are numbered."""
+        return (self, self.prefill) if self.prefill else (self,)
+
+    @property
+    def total_replicas(self) -> int:
+        return sum(pool.replicas for pool in self.pools)
+
+    @property
+    def total_gpus(self) -> int | None:
+        """Of both pools. None unless both say what they run on."""
+        counts = [pool.pool_gpus or 0 for pool in self.pools]
+        return sum(counts) if all(counts) else None
+
+    @property
+    def request_limits(self) -> dict[str, int]:
+        """The most tokens of prompt and output that each key allows. A draft needs room beyond them."""
+        limits = {"context_tokens": self.context_tokens, "kv_blocks": self.kv_tokens - self.speculation.draft_tokens}
+        if prefill := self.prefill:
+            limits |= {"prefill.context_tokens": prefill.context_tokens, "prefill.kv_blocks": prefill.kv_tokens}
+        return limits
+
+    @property
     def largest_request_tokens(self) -> int:
-        return min(self.context_tokens, self.kv_blocks * self.block_tokens)
+        return min(self.request_limits.values())
 
 
 ServerConfig = Fixed | Random | Recorded | Batching

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from statistics import NormalDist
 
 import attrs
@@ -115,6 +115,10 @@ class LatencyServer:
         release.record.replica = 0
         self._clock.call_at(reply.start_ns + reply.timing[2], STEP_END, self._end, reply)
 
+    def abort(self, indexes: Container[int]) -> None:
+        for index in [index for index in self._unfinished if index in indexes]:
+            self._finish(self._unfinished.pop(index).release.record)
+
     def unfinished(self, now_ns: int) -> Iterator[Unfinished]:
         for reply in self._unfinished.values():
             (first_ns, last_ns, _, _), tokens = reply.timing, reply.tokens_by(now_ns)
@@ -131,7 +135,8 @@ class LatencyServer:
     def _end(self, reply: _TimedReply) -> None:
         request, record, start_ns = reply.release.request, reply.release.record, reply.start_ns
         first_ns, last_ns, end_ns, error = reply.timing
-        del self._unfinished[reply.release.index]
+        if self._unfinished.pop(reply.release.index, None) is None:  # It was aborted.
+            return
         record.end_perf_ns = start_ns + end_ns
         if first_ns is not None and request.output_length:
             record.first_token_perf_ns = start_ns + first_ns

@@ -8,9 +8,10 @@ from graphcore.oversize import find_oversize
 from graphcore.wording import counted
 from sim.batching.arrival import priorities
 from sim.batching.cluster import Cluster
+from sim.batching.pools import SeparatePools
 from sim.batching.replica import StretchLog
 from sim.clock import Clock
-from sim.config import Batching, Fixed, Random, Recorded, ServerConfig, Step
+from sim.config import Batching, Fixed, Pool, Random, Recorded, ServerConfig, Step
 from sim.latency import LatencyModel, LatencyServer, custom_timer, fixed_timer, random_timer, recorded_timer
 from sim.server import Finish, Functions, Prompts, RepeatedReplies, ServerModel
 
@@ -31,6 +32,8 @@ class Scenario:
         match self.config:
             case _ if self.latency:
                 return LatencyServer(custom_timer(self.latency), clock, finish)
+            case Batching(prefill=Pool()):
+                return SeparatePools(self.config, prompts, replies, clock, finish, self.functions)
             case Batching():
                 return Cluster(self.config, prompts, replies, clock, finish, self.functions, self.log)
             case Fixed():
@@ -52,10 +55,13 @@ class Scenario:
         elif isinstance(config, Batching):
             if config.step == Step():
                 warnings.append("Every [step] time is 0, so this server answers at once. Set them, or use a preset.")
-            if config.queue == "priority" and not any(any(priorities(request)) for request in graph.requests):
+            by_priority = any(pool.queue == "priority" for pool in config.pools)
+            if by_priority and not any(any(priorities(request)) for request in graph.requests):
                 warnings.append("No request of this trace has a priority, so the queue is first come, first served.")
+            if config.speculation.draft_tokens and not config.speculation.acceptance_rate:
+                warnings.append("speculation.acceptance_rate is 0, so every draft is wasted. Set it as measured.")
             limit = config.largest_request_tokens
             if oversize := find_oversize(graph, limit):
-                key = "context_tokens" if limit == config.context_tokens else "kv_blocks"
+                key = " and ".join(key for key, tokens in config.request_limits.items() if tokens == limit)
                 warnings.append(f"{oversize} Or raise {key} with --set. As it is, those will fail.")
         return warnings

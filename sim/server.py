@@ -1,6 +1,6 @@
 """What the driver needs of a server model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
@@ -50,6 +50,9 @@ class ReplicaSample(Struct, gc=False):
 class ServerModel(Protocol):
     def submit(self, release: Release) -> None:
         """Take a request that has just been dispatched."""
+
+    def abort(self, indexes: Container[int]) -> None:
+        """Stop work on these requests, whose clients have left. Ask again for any that has not ended soon after."""
 
     def unfinished(self, now_ns: int) -> Iterator[Unfinished]:
         """How far each request in the model has come."""

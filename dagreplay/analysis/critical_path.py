@@ -10,6 +10,7 @@ PARTS = {
     "connect": "connection set-up",
     "queueing": "queueing",
     "prefill": "prefill",
+    "transfer": "KV transfer",
     "decode": "decode",
     "stream_tail": "stream tail",
     "unsplit": "server time with no token stamps",
@@ -21,11 +22,12 @@ PARTS = {
 
 def part_labels(run: Run) -> dict[str, str]:
     if run.manifest.mode == "sim":
-        return {part: label for part, label in PARTS.items() if part != "connect"}
+        absent = ("connect",) if run.manifest.server.get("prefill") else ("connect", "transfer")
+        return {part: label for part, label in PARTS.items() if part not in absent}
     return {
         part: "queueing and prefill" if part == "prefill" else label
         for part, label in PARTS.items()
-        if part != "queueing"
+        if part not in ("queueing", "transfer")
     }
 
 
@@ -46,6 +48,7 @@ def critical_steps(records: pl.DataFrame) -> pl.DataFrame:
         "queued_ns",
         "requeued_ns",
         "connect_ns",
+        "transfer_ns",
     ]
     ended = records.select(*names, "^.*_perf_ns$").filter(pl.col("end_perf_ns").is_not_null()).with_row_index("row")
     # A request that failed unsent, or is unreplayable, has its end for both events.
@@ -91,11 +94,12 @@ def _parts() -> dict[str, pl.Expr]:
     )
     last = pl.when(pl.col("status") == "ok").then(pl.coalesce(last, first)).otherwise(end)  # A cut stream has no tail.
     wait = due - pl.when(gate == "completion").then(end.shift()).otherwise(start.shift())
-    connect = pl.col("connect_ns").fill_null(0)
+    connect, transfer = pl.col("connect_ns").fill_null(0), pl.col("transfer_ns").fill_null(0)
     return {
         "connect": pl.when(served).then(connect),
         "queueing": pl.when(served & first.is_not_null()).then(queued),
-        "prefill": pl.when(served).then(first - start - connect - (queued - requeued)),
+        "prefill": pl.when(served).then(first - start - connect - (queued - requeued) - transfer),
+        "transfer": pl.when(served & first.is_not_null()).then(transfer),
         "decode": pl.when(served).then(last - first - requeued),
         "stream_tail": pl.when(served & first.is_not_null()).then(end - last),
         "unsplit": pl.when(served & first.is_null()).then(end - start - connect),

@@ -208,6 +208,11 @@ def _explain_request(run: Run, record: dict[str, Any]) -> Explanation:
             f"preempted {record['preemptions']} times."
         )
         notes.append(f"Prompt tokens: {prompt}.")
+        if record["transfer_ns"] is not None:
+            notes.append(
+                f"Prefilled on replica {record['prefill_replica']}, which sent "
+                f"{record['transferred_tokens']:,} tokens of KV in {format_ns(record['transfer_ns'])}."
+            )
     title = f"Request {record['request_id']}: {record['status']}"
     tables = [
         Table(title=title, header=("constraint", "of", "delay", "allows it at (s)", ""), rows=rows),

@@ -85,6 +85,11 @@ def _batching(base: ServerOptions) -> Batching:
             "Only the batching model, with a built-in router and queue, can be fitted and written. "
             f"Give {option('server')} a preset or a batching file."
         )
+    if scenario.config.prefill or scenario.config.speculation.draft_tokens:
+        raise InputError(
+            "calibrate cannot fit separate pools or speculation. "
+            "Fit a server that has neither, and add [prefill] or [speculation] to the file."
+        )
     return scenario.config
 
 

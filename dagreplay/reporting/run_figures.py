@@ -105,12 +105,14 @@ def cache_figure(run: Run) -> go.Figure:
 
 def replicas_figure(run: Run) -> go.Figure:
     chart, unit_s = _over_time(run, yaxis={"tickformat": ".0%", "rangemode": "tozero", "title": "KV blocks in use"})
-    for (number,), samples in run.replicas.filter(pl.col("replica") < _REPLICAS_DRAWN).group_by(
-        "replica", maintain_order=True
-    ):
+    server = run.manifest.server
+    first_prefill = server.get("replicas", 1)
+    in_pool = pl.col("replica") - first_prefill * (pl.col("replica") >= first_prefill)
+    for (number,), samples in run.replicas.filter(in_pool < _REPLICAS_DRAWN).group_by("replica", maintain_order=True):
+        pool, kind = (server, "replica") if number < first_prefill else (server["prefill"], "prefill replica")
         at = (samples["perf_ns"] - run.manifest.origin_perf_ns) / NS_PER_S / unit_s
-        share = samples["held_blocks"] / run.manifest.server["kv_blocks"]
-        chart.add_scatter(x=at, y=share, name=f"replica {number}", mode="lines", line_width=1)
+        share = samples["held_blocks"] / pool["kv_blocks"]
+        chart.add_scatter(x=at, y=share, name=f"{kind} {number}", mode="lines", line_width=1)
     return chart
 
 

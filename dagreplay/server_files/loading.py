@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cache, reduce
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args, get_origin
+from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 import attrs
 import msgspec
@@ -14,7 +14,7 @@ from dagreplay.support.basics import PathLike
 from dagreplay.support.toml_file import read_toml
 from graphcore.declaring import declared
 from graphcore.errors import InputError
-from sim.config import Batching, Section, ServerConfig
+from sim.config import Batching, Pool, Section, ServerConfig
 from sim.latency import LatencyModel
 from sim.presets import DEFAULT_PRESET, PRESETS
 from sim.scenario import Scenario
@@ -24,7 +24,9 @@ ServerLike: TypeAlias = PathLike | Mapping[str, Any] | LatencyModel | None
 Settings: TypeAlias = Mapping[str, Any]
 
 _MODELS: dict[str, type[ServerConfig]] = {model.__struct_config__.tag: model for model in get_args(ServerConfig)}
-_FUNCTION_KEYS = ("router", "queue")
+_AnyPool = TypeVar("_AnyPool", bound=Pool)
+_PREFILL = "prefill."
+_FUNCTION_KEYS = ("router", "queue", "prefill.router", "prefill.queue")
 _REMEDIES = {
     "token_curve": "Give points of [tokens, milliseconds], such as [[1, 6.5], [128, 23.5]]. "
     "From point to point, the tokens must rise from 1 or more, and the milliseconds must not fall",
@@ -39,14 +41,54 @@ def load_scenario(server: ServerLike, settings: Settings | None = None, *, optio
         keys = {key: value for key, value in keys.items() if key.startswith("client.")}
     places = dict.fromkeys(keys, name) | dict.fromkeys(changes, option)
     keys |= changes
+    prefill_base = keys.pop("prefill", None) if keys["model"] == "batching" else None
+    own = {key.removeprefix(_PREFILL): value for key, value in keys.items() if key.startswith(_PREFILL)}
+    if is_pool_off := own.get("replicas") in (0, "0"):
+        del keys["prefill.replicas"]
     functions: dict[str, Any] = {key: keys.pop(key) for key in _FUNCTION_KEYS if callable(keys.get(key))}
     config = _checked(keys, lambda key: places.get(key, name))
-    if functions and not isinstance(config, Batching):
-        key = next(iter(functions))
-        raise InputError(f"Only the batching model has a {key}. Remove the {key}, or use that model.")
-    if isinstance(config, Batching) and name in PRESETS and "kv_blocks" not in changes:
+    if not isinstance(config, Batching):
+        if key := next(iter(functions), None):
+            raise InputError(f"Only the batching model has a {key}. Remove the {key}, or use that model.")
+        return Scenario(config, {}, latency)
+    if name in PRESETS and "kv_blocks" not in changes:
         config = _with_same_memory(config, PRESETS[name].config.block_tokens)
-    return Scenario(config, functions, latency)
+    if is_pool_off or (prefill_base is None and not own):
+        functions = {key: function for key, function in functions.items() if not key.startswith(_PREFILL)}
+        return Scenario(msgspec.structs.replace(config, prefill=None), functions, latency)
+    if prefill_base is not None:
+        folder = Path() if "prefill" in changes or isinstance(server, Mapping) else Path(name).expanduser().parent
+        base = _prefill_server(prefill_base, folder, places["prefill"])
+    elif "replicas" in own:
+        base = config
+        functions = {
+            _PREFILL + key: functions[key] for key in functions.keys() & {"router", "queue"} - own.keys()
+        } | functions
+    else:
+        key = _PREFILL + next(iter(own))
+        raise InputError(f"{places[key]}: {key} is for a separate prefill pool. Give prefill.replicas too.")
+    return Scenario(config.with_prefill(_changed_pool(base, own)), functions, latency)
+
+
+def _prefill_server(server: object, folder: Path, place: str) -> Pool:
+    """The preset or file that `prefill` names. A file's path starts from the folder of the file that names it."""
+    if not isinstance(server, str | Path):
+        raise InputError(f"{place}: prefill cannot be {server!r}. Give a [prefill] section, a preset or a file.")
+    name, keys = _base_keys(server if server in PRESETS else folder / Path(server).expanduser(), f"{place}: prefill =")
+    if keys["model"] != "batching" or keys.pop("prefill", None) or "prefill.replicas" in keys:
+        raise InputError(
+            f"{place}: prefill names {name}, which is not one pool of the batching model. Give one that is."
+        )
+    config = _checked(keys, lambda _: name)
+    assert isinstance(config, Batching)
+    return config
+
+
+def _changed_pool(base: Pool, changes: Mapping[str, Any]) -> Pool:
+    keys = dict(_flattened(msgspec.to_builtins(base.as_pool())))
+    keys |= {key: value for key, value in changes.items() if not callable(value)}
+    pool = msgspec.convert(_nested(keys), Pool, strict=False)
+    return pool if "kv_blocks" in changes else _with_same_memory(pool, base.block_tokens)
 
 
 def named_keys(server: ServerLike, settings: Settings | None) -> set[str]:
@@ -56,13 +98,13 @@ def named_keys(server: ServerLike, settings: Settings | None) -> set[str]:
     return {*base, *dict(_flattened(settings or {}))}
 
 
-def _with_same_memory(config: Batching, preset_block_tokens: int) -> Batching:
-    """A preset stands for GPUs with so much memory, in blocks of any size."""
-    kv_blocks = max(1, config.kv_blocks * preset_block_tokens // config.block_tokens)
+def _with_same_memory(config: _AnyPool, former_block_tokens: int) -> _AnyPool:
+    """A preset, or a pool that another is modelled on, stands for GPUs with so much memory, in blocks of any size."""
+    kv_blocks = max(1, config.kv_blocks * former_block_tokens // config.block_tokens)
     return msgspec.structs.replace(config, kv_blocks=kv_blocks)
 
 
-def _base_keys(server: PathLike | Mapping[str, Any] | None) -> tuple[str, dict[str, Any]]:
+def _base_keys(server: PathLike | Mapping[str, Any] | None, named_by: str = "--server") -> tuple[str, dict[str, Any]]:
     server = DEFAULT_PRESET if server is None else server
     table: Mapping[str, Any]
     if isinstance(server, Mapping):
@@ -74,18 +116,18 @@ def _base_keys(server: PathLike | Mapping[str, Any] | None) -> tuple[str, dict[s
     elif name == "batching" and not Path(name).is_file():
         return _base_keys(None)
     else:
-        table = _read_toml(name)
+        table = _read_toml(name, named_by)
         if not table:
             raise InputError(f"{name}: the server file is empty. Check that it was saved.")
     return name, {"model": "batching", **dict(_flattened(table))}
 
 
-def _read_toml(name: str) -> dict[str, Any]:
+def _read_toml(name: str, named_by: str) -> dict[str, Any]:
     try:
         return read_toml(Path(name).expanduser(), name, example='replicas = 8 or router = "prefix"')
     except OSError as error:
         known = ", ".join([*PRESETS, *_MODELS])
-        raise InputError(f"--server {name}: {error.strerror}. Give a TOML file, or one of: {known}.") from None
+        raise InputError(f"{named_by} {name}: {error.strerror}. Give a TOML file, or one of: {known}.") from None
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from sim.config import Batching
+from sim.config import Batching, Pool
 from sim.presets import PRESETS
 from sim.scenario import Scenario
 
@@ -22,16 +22,30 @@ def describe(scenario: Scenario) -> dict[str, Any]:
         return {"description": function(scenario.latency), "model": "custom", "client": keys["client"]}
     if not isinstance(config, Batching):
         return {"description": f"the {keys['model']} model", **keys}
-    keys |= {key: function(value) for key, value in scenario.functions.items()}
+    for key, value in scenario.functions.items():
+        section, _, leaf = key.rpartition(".")
+        (keys[section] if section else keys)[leaf] = function(value)
     preset = next((name for name, preset in PRESETS.items() if preset.config.step == config.step), None)
     parts = [
         f"{preset} (estimated step times)" if preset else "the batching model",
-        f"{config.replicas} x {config.kv_blocks * config.block_tokens:,} KV tokens",
-        *([f"{config.host_blocks * config.block_tokens:,} on the host"] if config.host_blocks else []),
-        *([f"router {keys['router']}"] if config.replicas > 1 else []),
+        _pool_in_words(config, keys),
+    ]
+    if config.prefill:
+        parts[-1] = f"prefill on {_pool_in_words(config.prefill, keys['prefill'])}; decode on {parts[-1]}"
+        parts.append(f"KV transfer at {config.transfer.gb_per_s:g} GB/s")
+    if config.speculation.draft_tokens:
+        parts.append(f"{config.speculation.tokens_per_step:.3g} tokens a step by speculation")
+    return {"description": ", ".join(parts), **keys}
+
+
+def _pool_in_words(pool: Pool, keys: dict[str, Any]) -> str:
+    parts = [
+        f"{pool.replicas} x {pool.kv_tokens:,} KV tokens",
+        *([f"{pool.host_blocks * pool.block_tokens:,} on the host"] if pool.host_blocks else []),
+        *([f"router {keys['router']}"] if pool.replicas > 1 else []),
         *([f"queue {keys['queue']}"] if keys["queue"] != "first-come" else []),
     ]
-    return {"description": ", ".join(parts), **keys}
+    return ", ".join(parts)
 
 
 def to_toml(config: Batching) -> str:

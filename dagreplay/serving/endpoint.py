@@ -91,11 +91,14 @@ class _Endpoint:
         writer = protocol.writer(model, wants_usage=asked.wants_usage)
         if protocol.name == "responses" and body.get("store") is not False:
             self._stored.keep(body, writer.whole(_TOKEN_TEXT * output, Usage()))
-        if asked.streams:
-            return await _stream(request, writer, generation, len(prompt))
-        while not generation.over:
-            await generation.changed.wait()
-            generation.changed.clear()
+        try:
+            if asked.streams:
+                return await _stream(request, writer, generation, len(prompt))
+            while not generation.over:
+                await generation.changed.wait()
+                generation.changed.clear()
+        finally:
+            self._model.abandon(generation)
         if generation.record.error:
             return json_response(protocol.error_body(500, generation.record.error), 500)
         return json_response(writer.whole(_TOKEN_TEXT * generation.tokens, _usage(generation)))

@@ -25,6 +25,7 @@ _ID_MASK = 2**64 - 1
 
 @attrs.define(eq=False)
 class Generation:
+    index: int
     record: Record
     changed: asyncio.Event = attrs.Factory(asyncio.Event)
     tokens: int = 0
@@ -42,17 +43,20 @@ class PacedModel:
         self.block_tokens = self._batching.block_tokens if self._batching else 1
         self._tree = TreeBuilder()
         self._root = self._tree.new_scope(FILE_SCOPE)
-        self._arriving: dict[int, Position] = {}
+        self._prompts: dict[int, Position] = {}
         self._indexes = count()
         self._clock = Clock(perf_counter_ns())
         self._server = scenario.start(self, {}, self._clock, self._finish)
         self._open: dict[int, Generation] = {}  # By the id of the record.
+        self._abandoned: set[int] = set()
+        front = self._batching and (self._batching.prefill or self._batching)
+        self._pauses = bool(front and not (front.frontend_ms or front.frontend_token_ms))
         self._alarm = Alarm(self._advance)
         self._paused_until_ns = 0
         self._ticking = False
 
     def path(self, index: int) -> list[Span]:
-        return self._tree.path(self._arriving.pop(index))
+        return self._tree.path(self._prompts[index])
 
     def submit(
         self, request_id: str | None, session: str | None, model: str, prompt: Sequence[object], output: int
@@ -63,10 +67,10 @@ class PacedModel:
         if self._batching:
             size = self.block_tokens
             blocks = range(0, len(prompt) - size + 1, size)
-            self._arriving[index] = self._tree.extend(
+            self._prompts[index] = self._tree.extend(
                 self._root, [hash((*prompt[at : at + size],)) & _ID_MASK for at in blocks]
             )
-        generation = Generation(new_record(request, "", None))
+        generation = Generation(index, new_record(request, "", None))
         self._open[id(generation.record)] = generation
         self._advance()
         release = Release(index, request, generation.record)
@@ -79,11 +83,18 @@ class PacedModel:
             self._tick()
         return generation
 
+    def abandon(self, generation: Generation) -> None:
+        """Its client has left. Real servers stop such a request, which frees its slot and its blocks."""
+        if not generation.over:
+            self._abandoned.add(generation.index)
+
     def _finish(self, record: Record) -> None:
         generation = self._open.pop(id(record))
         generation.tokens, generation.over = record.usage_completion_tokens or generation.tokens, True
         generation.changed.set()
-        if self._batching and not (self._batching.frontend_ms or self._batching.frontend_token_ms):
+        self._prompts.pop(generation.index, None)
+        self._abandoned.discard(generation.index)
+        if self._pauses:
             self._clock.call_at(self._clock.now_ns, DISPATCH, self._pause, self._clock.now_ns + _HAND_OVER_NS)
 
     def _pause(self, until_ns: int) -> None:
@@ -99,6 +110,8 @@ class PacedModel:
 
     def _tick(self) -> None:
         """The model jumps over decode steps, so the tokens in between are found by asking."""
+        if self._abandoned:
+            self._clock.call_at(perf_counter_ns(), DISPATCH, self._server.abort, self._abandoned)
         self._advance()
         for record, tokens, _, _ in self._server.unfinished(perf_counter_ns()):
             if tokens > (generation := self._open[id(record)]).tokens:

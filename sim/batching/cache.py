@@ -21,6 +21,8 @@ class Segment(Struct, eq=False):
     seen: int
     """The depth to which any replica has ever computed it."""
     copies: "dict[int, Copy]"
+    first_sent: tuple[tuple[int, int], ...] = ()
+    """For a router that remembers its choices: rising depths, each with the first replica to be sent so much."""
 
 
 class Copy(Struct, eq=False):

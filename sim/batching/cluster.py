@@ -1,14 +1,15 @@
-"""The batching model as the driver sees it: routes each request, and fills in its record."""
+"""One pool of the batching model, as the driver sees it: routes each request, and fills in its record."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 
 from graphcore.engine import Release
-from graphcore.record import Record
+from graphcore.graph import total_tokens
 from sim.batching.cache import BlockPath, Segment
 from sim.batching.costs import StepCosts
-from sim.batching.fleet import Fleet
-from sim.batching.policies import POLICIES
+from sim.batching.decoders import new_decoders
+from sim.batching.fleet import Fleet, Role
+from sim.batching.policies import POLICIES, DecodeFirst
 from sim.batching.queues import RANKERS, custom_ranker
 from sim.batching.replica import Replica, StretchLog
 from sim.batching.request import ServedRequest
@@ -28,38 +29,61 @@ class Cluster:
         finish: Finish,
         functions: Functions,
         log: StretchLog | None = None,
+        role: Role = "both",
     ) -> None:
         self._config, self._prompts, self._replies, self._clock, self._finish = config, prompts, replies, clock, finish
-        self._largest_tokens = config.largest_request_tokens
+        pool, first_number, key_prefix = config.as_pool(), 0, ""
+        if config.prefill and role == "prefill":
+            pool, first_number, key_prefix = config.prefill, config.replicas, "prefill."
+        self._pool, self._largest_tokens = pool, config.largest_request_tokens
         self._segments: dict[int, Segment] = {}
-        self._fleet = fleet = Fleet(config.replicas, config.block_tokens, clock.now_ns)
-        router, order = functions.get("router"), functions.get("queue")
-        self._rank = custom_ranker(order) if order else RANKERS[config.queue]
-        costs = StepCosts(config.step)
-        for number in range(config.replicas):
-            scheduler = POLICIES[config.scheduler](number, config, self._explain_prompt, is_ranked=bool(self._rank))
+        self._fleet = fleet = Fleet(pool.replicas, pool.block_tokens, clock.now_ns, role)
+        router, order = functions.get(f"{key_prefix}router"), functions.get(f"{key_prefix}queue")
+        self._rank = custom_ranker(order) if order else RANKERS[pool.queue]
+        costs = StepCosts(pool.step, config.speculation)
+        policy = DecodeFirst if role == "decode" else POLICIES[pool.scheduler]  # An arrival there has no prefill.
+        for number in range(pool.replicas):
+            decoders = new_decoders(pool.block_tokens, config.speculation)
+            scheduler = policy(number, pool, decoders, self._explain_prompt, is_ranked=bool(self._rank))
             fleet.replicas.append(
-                Replica(number, config, clock, scheduler, costs, self._succeed, fleet.prefilling, log)
+                Replica(number, first_number, pool, clock, scheduler, costs, self._succeed, fleet.prefilling, log)
             )
-        self._route = custom(router, fleet) if router else ROUTERS[config.router](config, fleet)
+        self._route = custom(router, fleet) if router else ROUTERS[pool.router](pool, fleet)
 
     def submit(self, release: Release) -> None:
-        now_ns, fleet, prompt = self._clock.now_ns, self._fleet, release.request.input_length
+        self.accept(self.request_for(release))
+
+    def request_for(self, release: Release) -> ServedRequest:
         # The next turn's prompt holds this one and its reply, so its blocks are the ones that both will use.
         index, reply_tokens = self._replies.get(release.index) or (release.index, 0)
-        request = ServedRequest(release, self._path(index, prompt))
+        request = ServedRequest(release, self._path(index, release.request.input_length))
         if reply_tokens:
             request.shared_length += reply_tokens
             request.reply_path = partial(self._path, index, request.shared_length)
-        number = release.record.replica = self._route(request, now_ns)
-        if request.final_length > self._largest_tokens:
-            self._clock.call_at(now_ns, STEP_END, self._refuse, request)
+        return request
+
+    def accept(self, request: ServedRequest) -> None:
+        now_ns, fleet, release = self._clock.now_ns, self._fleet, request.release
+        number = self._route(request, now_ns)
+        replica = fleet.replicas[number]
+        if fleet.role == "prefill":
+            release.record.prefill_replica = replica.overall_number
         else:
-            if self._rank:
-                request.rank = self._rank(release, now_ns - fleet.origin_ns)
-            fleet.requests[number] += 1
-            fleet.prompt_tokens[number] += prompt
-            fleet.replicas[number].submit(request, now_ns)
+            release.record.replica = number
+        if request.prompt_length + release.request.output_length > self._largest_tokens:
+            self._clock.call_at(now_ns, STEP_END, self._refuse, request)
+            return
+        if self._rank:
+            request.rank = self._rank(release, now_ns - fleet.origin_ns)
+        fleet.requests[number] += 1
+        fleet.prompt_tokens[number] += request.prompt_length
+        replica.submit(request, now_ns)
+
+    def abort(self, indexes: Container[int]) -> None:
+        for replica in self._fleet.replicas:
+            for request in replica.unfinished():
+                if request.release.index in indexes:
+                    replica.abort(request, self._clock.now_ns, self._cancel)
 
     def unfinished(self, now_ns: int) -> Iterator[Unfinished]:
         for replica in self._fleet.replicas:
@@ -74,13 +98,13 @@ class Cluster:
             if requests:
                 replica.catch_up(now_ns)
             cache, waiting = replica.cache, replica.waiting
-            held = self._config.kv_blocks - cache.free - cache.evictable
-            rows.append((now_ns, replica.number, requests - waiting, waiting, held, cache.evictable, cache.host_used))
+            number, held = replica.overall_number, self._pool.kv_blocks - cache.free - cache.evictable
+            rows.append((now_ns, number, requests - waiting, waiting, held, cache.evictable, cache.host_used))
         return rows
 
     def _path(self, index: int, prompt_tokens: int) -> BlockPath:
         """The prompt's whole blocks. One belongs to the segment in which its last token lies."""
-        ours, theirs = self._config.block_tokens, self._prompts.block_tokens
+        ours, theirs = self._pool.block_tokens, self._prompts.block_tokens
         path = []
         reached = 0
         for number, _, end in self._prompts.path(index):
@@ -96,7 +120,7 @@ class Cluster:
 
     def _explain_prompt(self, number: int, request: ServedRequest, cached: int, stored: int) -> None:
         """Says why each part of the prompt is, or is not, a hit."""
-        block_tokens, path, record = self._config.block_tokens, request.lease.path, request.release.record
+        block_tokens, path, record = self._pool.block_tokens, request.lease.path, request.release.record
         if self._fleet.prefilling:
             self._fleet.refresh_growth(self._clock.now_ns, number)
         seen = 0
@@ -116,18 +140,31 @@ class Cluster:
         record.evicted_tokens = (seen - anywhere) * block_tokens
         record.unseen_tokens = request.prompt_length - seen * block_tokens
 
-    def _succeed(self, number: int, request: ServedRequest, now_ns: int) -> None:
+    def _unload(self, number: int, request: ServedRequest) -> None:
         self._fleet.requests[number] -= 1
         self._fleet.prompt_tokens[number] -= request.prompt_length
+        if request.booking:
+            request.booking.end()
+
+    def _succeed(self, number: int, request: ServedRequest, now_ns: int) -> None:
+        self._fleet.replicas[number].scheduler.release(request)
+        self._unload(number, request)
         record = request.release.record
         succeed(record, request.release.request, now_ns)
         record.end_perf_ns, record.preemptions = now_ns, request.preemptions
         record.queued_ns, record.requeued_ns = request.queued_ns, request.requeued_ns
         self._finish(record)
 
+    def _cancel(self, number: int, request: ServedRequest, now_ns: int) -> None:
+        self._unload(number, request)
+        request.release.record.end_perf_ns = now_ns
+        self._finish(request.release.record)
+
     def _refuse(self, request: ServedRequest) -> None:
-        record: Record = request.release.record
-        limit = "context" if request.final_length > self._config.context_tokens else "KV pool"
+        if request.booking:
+            request.booking.end()
+        record, tokens = request.release.record, total_tokens(request.release.request)
+        limit = "context" if any(tokens > pool.context_tokens for pool in self._config.pools) else "KV pool"
         record.status, record.end_perf_ns = "error", self._clock.now_ns
-        record.error = f"needs {request.final_length} tokens, which is more than the server's {limit} holds"
+        record.error = f"needs {tokens} tokens, which is more than the server's {limit} holds"
         self._finish(record)

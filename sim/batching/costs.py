@@ -3,16 +3,26 @@
 from bisect import bisect_left
 from math import isqrt
 
-from sim.config import Step
+from sim.config import Speculation, Step
 
 FS_PER_NS = 1_000_000
+PER_MILLE = 1000
 _FS_PER_MS = 10**12
 
 
 class Work:
     """What one step computes."""
 
-    __slots__ = ("attention", "attention_growth", "context", "context_growth", "decoding", "prompt_tokens", "tokens")
+    __slots__ = (
+        "attention",
+        "attention_growth",
+        "context",
+        "context_growth",
+        "decoding",
+        "drafting",
+        "prompt_tokens",
+        "tokens",
+    )
 
     def __init__(self) -> None:
         self.tokens = self.prompt_tokens = 0
@@ -24,10 +34,16 @@ class Work:
         """Their total length."""
         self.attention_growth = self.context_growth = 0
         """By how much each grows from one step to the next, while the batch stays the same."""
+        self.drafting: tuple[int, int] | None = None
+        """With speculation: thousandths of a token to add to `context` and to its growth.
+
+        Costing lengths at the mean rate, unrounded, keeps step times an arithmetic series.
+        """
 
 
 class StepCosts:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, speculation: Speculation) -> None:
+        self._draft_fs = _fs(speculation.draft_ms) * speculation.draft_tokens
         self._base_fs, self._prefill_fs, self._decode_fs = map(_fs, (step.base_ms, step.prefill_ms, step.decode_ms))
         self._attention_fs, self._context_fs = _fs(step.attention_ms), _fs(step.context_ms)
         self._token_fs, self._sequence_fs = _fs(step.token_ms), _fs(step.sequence_ms)
@@ -46,6 +62,9 @@ class StepCosts:
         if work.decoding:
             first_fs += self._decode_fs + self._sequence_fs * work.decoding + self._context_fs * work.context
             growth_fs += self._context_fs * work.context_growth
+            if work.drafting:
+                first_fs += self._draft_fs + self._context_fs * work.drafting[0] // PER_MILLE
+                growth_fs += self._context_fs * work.drafting[1] // PER_MILLE
         if first_fs < self._floor_fs and work.prompt_tokens:
             at_floor = 1 + (self._floor_fs - first_fs) // growth_fs if growth_fs else steps
             return self._floor_fs, 0, min(steps, at_floor)

@@ -1,12 +1,16 @@
-"""What can be known of all replicas at once: their load, and where a prefix is cached."""
+"""What can be known of all of a pool's replicas at once: their load, and where a prefix is cached."""
+
+from typing import Literal
 
 from sim.batching.cache import BlockPath
 from sim.batching.replica import Replica
 
+Role = Literal["both", "prefill", "decode"]
+
 
 class Fleet:
-    def __init__(self, count: int, block_tokens: int, origin_ns: int) -> None:
-        self.block_tokens, self.origin_ns = block_tokens, origin_ns
+    def __init__(self, count: int, block_tokens: int, origin_ns: int, role: Role) -> None:
+        self.block_tokens, self.origin_ns, self.role = block_tokens, origin_ns, role
         self.replicas: list[Replica] = []
         self.requests = [0] * count
         """Running or waiting, for each replica."""
@@ -14,11 +18,11 @@ class Fleet:
         """The prompts of those requests."""
         self.prefilling: dict[Replica, None] = {}
 
-    def stored_blocks(self, number: int, path: BlockPath, now_ns: int) -> int:
-        """The leading blocks of a path that one replica has, on its device or its host."""
+    def lookup(self, number: int, path: BlockPath, now_ns: int) -> tuple[int, int, int]:
+        """How far along a path one replica's blocks are held, on its device, and on its device or its host."""
         replica = self.replicas[number]
         replica.catch_up(now_ns)
-        return replica.cache.lookup(path)[2]
+        return replica.cache.lookup(path)
 
     def free_blocks(self, number: int, now_ns: int) -> int:
         """The blocks of one replica that no request holds."""

@@ -5,13 +5,13 @@ from sim.config import SchedulerName
 
 
 class DecodeFirst(Scheduler):
-    """vLLM: every decoder emits a token, and prefills share what is left of the step's budget."""
+    """vLLM: every decoder takes its step, and prefills share what is left of the step's budget."""
 
     def _choose(self, now_ns: int) -> None:
         if self.decoders.count:
             self._decode(now_ns)
         if self.partial or self.waiting or self.restoring:
-            self._prefill(self._max_batched_tokens - self.decoders.count, now_ns)
+            self._prefill(max(0, self._max_batched_tokens - self.work.tokens), now_ns)
 
 
 class PrefillFirst(Scheduler):

@@ -21,25 +21,30 @@ from sim.batching.costs import FS_PER_NS, StepCosts, Work, steps_within
 from sim.batching.request import ServedRequest
 from sim.batching.scheduler import Scheduler
 from sim.clock import STEP_END, STEP_START, Clock, cancel
-from sim.config import Batching
+from sim.config import Pool
 
 StretchLog = Callable[[int, int, int, int, Work], None]
 """Takes a replica's number, a stretch's start and end in nanoseconds, its steps, and the work of the first."""
+OnLeaving = Callable[[int, ServedRequest, int], None]
+"""Takes a replica's number, a request that has left it, and the time."""
 
 
 class Replica:
     def __init__(
         self,
         number: int,
-        config: Batching,
+        first_number: int,
+        config: Pool,
         clock: Clock,
         scheduler: Scheduler,
         costs: StepCosts,
-        on_finish: Callable[[int, ServedRequest, int], None],
+        on_finish: OnLeaving,
         prefilling: dict["Replica", None],
         log: StretchLog | None = None,
     ) -> None:
         self.number, self.scheduler, self.cache = number, scheduler, scheduler.cache
+        self.overall_number = first_number + number
+        """Among the replicas of all pools."""
         self._clock, self._costs, self._on_finish, self._log = clock, costs, on_finish, log
         self._prefilling = prefilling  # The cluster's replicas whose caches grow between events.
         self._lead_steps = int(config.async_scheduling)
@@ -47,6 +52,7 @@ class Replica:
         self._frontend_token_ns = config.frontend_token_ms * NS_PER_MS
         self._arriving: list[tuple[int, int, ServedRequest]] = []  # In the front end, by when they leave it.
         self._arrivals = 0
+        self._aborted: dict[ServedRequest, OnLeaving] = {}
         # The stretch under way, if `_steps` is not 0. `_planned` of its steps have taken their blocks.
         self._start_fs = self._first_fs = self._growth_fs = self._end_fs = 0
         self._steps = self._planned = self._planned_at_ns = 0
@@ -71,6 +77,18 @@ class Replica:
         if may_be_next:
             self._plan_by(ready_ns)
 
+    def abort(self, request: ServedRequest, now_ns: int, on_dropped: OnLeaving) -> None:
+        """Drops a request when the next step is planned, unless it has ended by then."""
+        self._aborted[request] = on_dropped
+        if self._steps:
+            self._cut_stretch(now_ns)
+        else:
+            self._plan_by(now_ns)
+
+    def release_at(self, at_ns: int, request: ServedRequest) -> None:
+        """For a request that has ended here and kept its blocks."""
+        self._clock.call_at(at_ns, STEP_END + self.overall_number, self._release, request)
+
     def catch_up(self, now_ns: int) -> None:
         """Takes the blocks of every step that was planned before now."""
         if self._planned < self._steps:
@@ -88,16 +106,19 @@ class Replica:
 
     def progress(self, request: ServedRequest, now_ns: int) -> tuple[int, int]:
         """How many tokens an unfinished request has emitted, and when the last of them came."""
-        scheduler = self.scheduler
-        length, emitted_ns = min(request.length, request.final_length), request.emitted_ns
-        if request.step_offset is not None:
-            ran = scheduler.decoders_run and self._steps
-            done = min(self._steps, self._done_by(now_ns)) if ran else 0
-            length = request.step_offset + scheduler.decoders.step + 1 + (done - self._planned if ran else 0)
+        scheduler, decoders = self.scheduler, self.scheduler.decoders
+        length, emitted_ns = request.length, request.emitted_ns
+        ran = scheduler.decoders_run and self._steps
+        done = min(self._steps, self._done_by(now_ns)) if ran else 0
+        behind = done - self._planned if ran else 0
+        if request.decode_offset is not None:
+            length = request.decode_offset + decoders.position + 1 + decoders.tokens_in(behind)
             emitted_ns = -(-self._end_of_fs(done) // FS_PER_NS) if done else max(emitted_ns, scheduler.decoded_ns)
         if emitted_ns > now_ns:  # The scheduler is a step ahead, and that step is still running.
-            length, emitted_ns = length - 1, self._planned_at_ns
-        return max(0, length - request.prompt_length), emitted_ns
+            has_decoded = length > request.joined_length
+            length -= decoders.tokens_in(behind) - decoders.tokens_in(behind - 1) if has_decoded else 1
+            emitted_ns = self._planned_at_ns
+        return min(length, request.final_length) - request.prompt_length, emitted_ns
 
     def _end_of_fs(self, steps: int) -> int:
         return self._start_fs + steps * self._first_fs + self._growth_fs * (steps * (steps - 1) // 2)
@@ -118,7 +139,11 @@ class Replica:
             at_ns = max(at_ns, -(-self._end_fs // FS_PER_NS))
             if self._timer is None or at_ns < self._timer_ns:
                 self._set_timer(at_ns, STEP_START, self._wake)
-        elif at_ns < self._timer_ns and self._planned < self._steps and not self.scheduler.chunk_tokens:
+        elif not self.scheduler.chunk_tokens:  # Otherwise the budget is spent, and no plan could differ.
+            self._cut_stretch(at_ns)
+
+    def _cut_stretch(self, at_ns: int) -> None:
+        if at_ns < self._timer_ns and self._planned < self._steps:
             steps = max(self._planned, self._planned_before(at_ns))
             if steps < self._steps:
                 self._set_stretch(steps)
@@ -126,7 +151,7 @@ class Replica:
     def _set_timer(self, at_ns: int, phase: int, action: Callable[[object], None]) -> None:
         if self._timer:
             cancel(self._timer)
-        self._timer_ns, self._timer = at_ns, self._clock.call_at(at_ns, phase + self.number, action)
+        self._timer_ns, self._timer = at_ns, self._clock.call_at(at_ns, phase + self.overall_number, action)
 
     def _set_stretch(self, steps: int) -> None:
         self._steps, self._end_fs = steps, self._end_of_fs(steps)
@@ -145,6 +170,8 @@ class Replica:
         self._timer = None
         while arriving and arriving[0][0] <= now_ns:
             scheduler.waiting.append(heappop(arriving)[2])
+        if self._aborted:
+            self._drop_aborted(now_ns)
         work = scheduler.plan(now_ns)
         next_ns = arriving[0][0] if arriving and (not scheduler.waiting or scheduler.is_ranked) else None
         if scheduler.restoring and (next_ns is None or scheduler.restoring[0][0] < next_ns):
@@ -163,6 +190,22 @@ class Replica:
         elif next_ns is not None and steps > 1:
             steps = min(steps, self._planned_before(next_ns))
         self._set_stretch(steps)
+
+    def _drop_aborted(self, now_ns: int) -> None:
+        aborted, self._aborted = self._aborted, {}
+        # One that is still in the front end leaves by way of the queue.
+        self.scheduler.waiting.extend(request for _, _, request in self._arriving if request in aborted)
+        self._arriving[:] = sorted(entry for entry in self._arriving if entry[2] not in aborted)
+        for request, on_dropped in aborted.items():
+            if self.scheduler.drop(request, now_ns):
+                on_dropped(self.number, request, now_ns)
+
+    def _release(self, request: ServedRequest) -> None:
+        now_ns = self._clock.now_ns
+        self.catch_up(now_ns)
+        self.scheduler.release(request)
+        if self.scheduler.waiting:
+            self._plan_by(now_ns)
 
     def _close_stretch(self) -> int:
         """Returns the time at which it ends."""
@@ -195,7 +238,7 @@ class Replica:
         """The stretch's last step has just started."""
         end_ns = self._close_stretch()
         if self.scheduler.finishing:
-            self._clock.call_at(end_ns, STEP_END + self.number, self._finish_ahead)
+            self._clock.call_at(end_ns, STEP_END + self.overall_number, self._finish_ahead)
         self._plan(None)
 
     def _finish_ahead(self, _: object) -> None:
@@ -208,5 +251,4 @@ class Replica:
         scheduler = self.scheduler
         finished, scheduler.finishing = scheduler.finishing, []
         for request in finished:
-            scheduler.release(request)
             self._on_finish(self.number, request, now_ns)

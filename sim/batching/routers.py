@@ -9,9 +9,11 @@ import attrs
 from graphcore.errors import InputError
 from graphcore.sticky import SessionHomes
 from sim.batching.arrival import Arrival, arrival_of
+from sim.batching.dynamo_router import DynamoRouter
 from sim.batching.fleet import Fleet
 from sim.batching.request import ServedRequest
-from sim.config import Batching
+from sim.batching.sglang_router import SglangRouter
+from sim.config import Pool
 
 Router = Callable[[ServedRequest, int], int]
 """From a request and the time to a replica's number."""
@@ -49,7 +51,7 @@ class ReplicaView:
     def cached_tokens(self) -> int:
         """How much of this request's prompt the replica has, on its device or its host."""
         path, now_ns = self._question.served.lease.path, self._question.now_ns
-        return self._fleet.stored_blocks(self.index, path, now_ns) * self._fleet.block_tokens
+        return self._fleet.lookup(self.index, path, now_ns)[2] * self._fleet.block_tokens
 
     @property
     def free_tokens(self) -> int:
@@ -60,16 +62,16 @@ class ReplicaView:
 CustomRouter = Callable[[Arrival, Sequence[ReplicaView]], int | ReplicaView]
 
 
-def round_robin(config: Batching, fleet: Fleet) -> Router:
+def round_robin(config: Pool, fleet: Fleet) -> Router:
     turns = count()
     return lambda served, now_ns: next(turns) % config.replicas
 
 
-def least_loaded(config: Batching, fleet: Fleet) -> Router:
+def least_loaded(config: Pool, fleet: Fleet) -> Router:
     return lambda served, now_ns: fleet.requests.index(min(fleet.requests))
 
 
-def sticky_sessions(config: Batching, fleet: Fleet) -> Router:
+def sticky_sessions(config: Pool, fleet: Fleet) -> Router:
     homes = SessionHomes(config.replicas)
 
     def route(served: ServedRequest, now_ns: int) -> int:
@@ -79,7 +81,7 @@ def sticky_sessions(config: Batching, fleet: Fleet) -> Router:
     return route
 
 
-def prefix_aware(config: Batching, fleet: Fleet) -> Router:
+def prefix_aware(config: Pool, fleet: Fleet) -> Router:
     """The replica with the least of: load in prompt tokens, weighted, minus tokens cached."""
     weight, block_tokens, loads = config.prefix_load_weight, config.block_tokens, fleet.prompt_tokens
 
@@ -99,7 +101,7 @@ def prefix_aware(config: Batching, fleet: Fleet) -> Router:
                 if hope >= best:
                     break
                 _, load, number = hope
-                blocks = fleet.stored_blocks(number, served.lease.path, now_ns)
+                blocks = fleet.lookup(number, served.lease.path, now_ns)[2]
                 best = min(best, (weight * load - blocks * block_tokens, load, number))
         return best[2]
 
@@ -121,9 +123,11 @@ def custom(choose: CustomRouter, fleet: Fleet) -> Router:
     return route
 
 
-ROUTERS: dict[str, Callable[[Batching, Fleet], Router]] = {
+ROUTERS: dict[str, Callable[[Pool, Fleet], Router]] = {
     "round-robin": round_robin,
     "least-loaded": least_loaded,
     "session": sticky_sessions,
     "prefix": prefix_aware,
+    "dynamo-kv": DynamoRouter,
+    "sglang-cache-aware": SglangRouter,
 }

@@ -5,32 +5,35 @@ prefill that does not finish uses up the step's budget, so nothing is admitted b
 """
 
 from abc import ABC, abstractmethod
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Callable
 from math import ceil
+from operator import attrgetter, itemgetter
 
 from sim.batching.cache import BlockCache, Segment
 from sim.batching.costs import Work
 from sim.batching.decoders import Decoders
 from sim.batching.queues import RankedQueue
 from sim.batching.request import ServedRequest
-from sim.config import Batching
+from sim.config import Pool
 
 OnFirstAdmission = Callable[[int, ServedRequest, int, int], None]
 """Takes the replica's number, the request, and how many of its blocks are on the device, and on it or the host."""
 
 
 class Scheduler(ABC):
-    def __init__(self, number: int, config: Batching, on_first_admission: OnFirstAdmission, *, is_ranked: bool) -> None:
+    def __init__(
+        self, number: int, config: Pool, decoders: Decoders, on_first_admission: OnFirstAdmission, *, is_ranked: bool
+    ) -> None:
         # The host has a copy of all that is on the device, so only the rest of it adds to the cache.
         self.cache = BlockCache(number, config.kv_blocks, max(0, config.host_blocks - config.kv_blocks))
-        self.decoders = Decoders(config.block_tokens)
+        self.decoders = decoders
         self.waiting: deque[ServedRequest] = RankedQueue() if is_ranked else deque()
         self.is_ranked = is_ranked
         """Whether an arrival can pass those that wait."""
         self.restoring: deque[tuple[int, ServedRequest]] = deque()
-        """Those whose blocks are coming back from the host, each after the time at which they will have."""
+        """Those whose blocks are on their way from the host or a prefill replica, each after the time of arrival."""
         self.partial: ServedRequest | None = None
         self.emitting: list[ServedRequest] = []
         """Those that the planned step computes to their length."""
@@ -60,7 +63,7 @@ class Scheduler(ABC):
         work = self.work
         work.tokens = work.prompt_tokens = work.attention = work.decoding = work.context = 0
         work.attention_growth = work.context_growth = self.chunk_tokens = 0
-        self.decoders_run = self.preempted = False
+        self.decoders_run, self.preempted, work.drafting = False, False, None
         self._choose(now_ns)
         return work
 
@@ -69,13 +72,12 @@ class Scheduler(ABC):
         if self.preempted or self.emitting:
             return 0
         decoders, partial, work = self.decoders, self.partial, self.work
-        steps, available = decoders.finish_step - decoders.step, self.cache.free + self.cache.evictable
+        steps, available = decoders.steps_until_one_ends(), self.cache.free + self.cache.evictable
         if partial is None:
-            if decoders.count * (steps // self._block_tokens + 1) <= available:  # A bound that nearly always holds.
+            if decoders.count * (steps * decoders.width // self._block_tokens + 1) <= available:  # Nearly always.
                 return steps
-        else:
-            chunk_tokens = work.tokens - work.decoding
-            chunks = (partial.prompt_length - 1 - partial.computed) // chunk_tokens if chunk_tokens else 0
+        elif chunk_tokens := work.tokens - work.decoding * decoders.width:  # Drafts can use up the budget.
+            chunks = (partial.prompt_length - 1 - partial.computed) // chunk_tokens
             steps = min(steps, chunks) if self.decoders_run else chunks
             if steps <= 0:
                 return 0
@@ -89,7 +91,7 @@ class Scheduler(ABC):
         if self.decoders_run:
             if blocks := self.decoders.blocks_for(steps):
                 self.cache.allocate(blocks)
-            self.decoders.step += steps
+            self.decoders.advance(steps)
         if self.partial:
             self._compute(self.partial, steps * self.chunk_tokens)
 
@@ -98,14 +100,18 @@ class Scheduler(ABC):
         decoders = self.decoders
         if self.decoders_run:
             self.decoded_ns = end_ns
-            while decoders.finish_step == decoders.step:
+            while decoders.finish_position <= decoders.position:
                 self.finishing.append(request := decoders.pop_finished())
                 request.emitted_ns = end_ns
+            if self.work.drafting:  # Requests of different lengths can then end in one step.
+                self.finishing.sort(key=attrgetter("admission"))
         if self.emitting:
             for request in self.emitting:
                 if request.length == request.prompt_length < request.final_length:
                     request.release.record.first_token_perf_ns = end_ns
-                request.length += 1
+                    if request.booking:
+                        request.booking.first_token_at(end_ns)
+                request.length = request.joined_length = request.length + 1
                 request.emitted_ns = end_ns
                 if request.length < request.final_length:
                     decoders.add(request)
@@ -122,6 +128,24 @@ class Scheduler(ABC):
         self.cache.release(request.lease, whole - request.lease.depth, rest > 0)
         request.computed = 0
 
+    def drop(self, request: ServedRequest, now_ns: int) -> bool:
+        """Takes out a request between two steps. Returns whether it was waiting or running."""
+        if request.decode_offset is not None:
+            self.decoders.remove(request)
+        elif request is self.partial:
+            self.partial = None
+        elif entry := next((entry for entry in self.restoring if entry[1] is request), None):
+            self.restoring.remove(entry)
+            self.cache.free += request.reserved_blocks
+        elif request in self.waiting:
+            self.waiting.remove(request)
+            if request.source:
+                request.source.release_at(now_ns)
+        else:
+            return False
+        self.release(request)
+        return True
+
     def _decode(self, now_ns: int) -> None:
         decoders, cache = self.decoders, self.cache
         blocks = decoders.blocks_for(1)
@@ -129,11 +153,9 @@ class Scheduler(ABC):
             self._preempt_for_decoders(now_ns)
         elif blocks:
             cache.allocate(blocks)
-        if count := decoders.count:
-            work, self.decoders_run = self.work, True
-            work.tokens = work.decoding = work.context_growth = count
-            work.context = decoders.total_length()
-            decoders.step += 1
+        if decoders.count:
+            self.decoders_run = True
+            decoders.run(self.work)
 
     def _prefill(self, budget: int, now_ns: int) -> None:
         """Spends the budget on the prefill under way, then on restored requests, then on the queue."""
@@ -166,26 +188,48 @@ class Scheduler(ABC):
                 return
             waiting.popleft()
             taken += 1
-            if not request.preemptions:
+            if not (request.preemptions or request.source):
                 self._on_first_admission(self._number, request, cached, stored)
             if stored:
                 cache.hold(request.lease, stored)
             request.computed = stored * block_tokens
-            if stored == cached:
+            if stored == cached and not request.source:
                 self._start(request, now_ns)
-                continue
-            # It also takes the blocks for the rest of its length, or restored requests could block one another.
-            request.reserved_blocks = most + 1 - stored
-            cache.allocate(most + 1 - cached)
-            self._link_free_ns = max(now_ns, self._link_free_ns) + ceil((stored - cached) * self._restore_block_ns)
-            self.restoring.append((self._link_free_ns, request))
+            else:
+                self._await_blocks(request, stored - cached, most + 1 - stored, now_ns)
+
+    def _await_blocks(self, request: ServedRequest, host_blocks: int, missing_blocks: int, now_ns: int) -> None:
+        """It takes the blocks for its whole length now, or such requests could block one another."""
+        request.reserved_blocks = missing_blocks
+        self.cache.allocate(host_blocks + missing_blocks)
+        ready_ns = now_ns
+        if request.source:
+            ready_ns = request.source.fetch(self._number, missing_blocks, now_ns)
+            request.queued_at_ns += ready_ns - now_ns  # The transfer has a figure of its own.
+        if host_blocks:
+            self._link_free_ns = max(now_ns, self._link_free_ns) + ceil(host_blocks * self._restore_block_ns)
+            ready_ns = max(ready_ns, self._link_free_ns)
+        insort(self.restoring, (ready_ns, request), key=itemgetter(0))
 
     def _start(self, request: ServedRequest, now_ns: int) -> None:
         request.admission = self._admissions = self._admissions + 1
         request.queued_ns += now_ns - request.queued_at_ns
         if request.length > request.prompt_length:
             request.requeued_ns += now_ns - request.queued_at_ns
-        self._schedule_chunk(request)
+        if request.source:
+            self._schedule_last_token(request)
+        else:
+            self._schedule_chunk(request)
+
+    def _schedule_last_token(self, request: ServedRequest) -> None:
+        """A transfer brings KV and no token, so the prompt's last token is computed again, as a decode."""
+        work, request.source = self.work, None
+        self._compute(request, request.length - request.computed)
+        self._budget -= 1
+        work.tokens += 1
+        work.decoding += 1
+        work.context += request.length
+        self.emitting.append(request)
 
     def _schedule_chunk(self, request: ServedRequest) -> None:
         before, work = request.computed, self.work
@@ -223,14 +267,14 @@ class Scheduler(ABC):
             request.lease.path, request.reply_path = request.reply_path(), None
 
     def _preempt_for_decoders(self, now_ns: int) -> None:
-        cache, step = self.cache, self.decoders.step
-        for request in self.decoders.in_admission_order():
-            if request.step_offset is None or (request.step_offset + step) % self._block_tokens:
+        cache, decoders = self.cache, self.decoders
+        for request in decoders.in_admission_order():
+            if request.decode_offset is None or not (blocks := decoders.blocks_for_one(request.decode_offset)):
                 continue
-            while request.step_offset is not None and not cache.free + cache.evictable:
+            while request.decode_offset is not None and blocks > cache.free + cache.evictable:
                 self._preempt_newest(now_ns)
-            if request.step_offset is not None:
-                cache.allocate(1)
+            if request.decode_offset is not None:
+                cache.allocate(blocks)
 
     def _preempt_newest(self, now_ns: int) -> None:
         self.preempted = True

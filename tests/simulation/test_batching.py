@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dagreplay
-from tests.support.step_model import run_steps
+from tests.support.step_model import ROUTERS, run_steps
 from tests.support.traces import MS, edge, records_of, row, synthetic, write_trace
 
 SIMPLE_STEP = {"prefill_ms": 20, "decode_ms": 10}
+FINE_STEP = {"token_ms": 0.0313, "attention_ms": 8.063e-4, "context_ms": 4.4687e-3, "sequence_ms": 0.017}
 TRIGGERS = ("completion", "completion", "dispatch")
 
 
@@ -58,19 +59,35 @@ def random_workload(chance):
         if chance.random() < 0.4:
             rows.append(next_turn(rows[-1], trace_block, chance))
             histories.append(rows[-1]["hash_ids"])
-    block = chance.choice([2, 3, 4, 8])
-    largest = max(-(-(item["input_length"] + item["output_length"]) // block) for item in rows)
+    drafts = chance.choice([0, 0, 0, 1, 3, 5])
+    largest_tokens = drafts + max(item["input_length"] + item["output_length"] for item in rows)
+    config = random_pool(chance, largest_tokens) | {
+        "speculation": {"draft_tokens": drafts, "acceptance_rate": chance.choice([0, 0.37, 0.8, 1]), "draft_ms": 1},
+        "transfer": {"gb_per_s": chance.choice([1, 16]), "latency_ms": chance.choice([0, 0, 3])},
+    }
+    if chance.random() < 0.4:
+        config["prefill"] = random_pool(chance, largest_tokens)
+        config["prefill"]["step"] = dict.fromkeys(FINE_STEP, 0) | {"token_curve": []} | config["prefill"]["step"]
+    return rows, trace_block, config
+
+
+def random_pool(chance, largest_tokens):
     step = {"base_ms": 1, "prefill_ms": 2, "decode_ms": 1}
     if chance.random() < 0.7:  # Otherwise steps end on whole milliseconds, so ties with arrivals are common.
-        step |= {"token_ms": 0.0313, "attention_ms": 8.063e-4, "context_ms": 4.4687e-3, "sequence_ms": 0.017}
-        step |= {"token_curve": [[2, 1], [4, 1], [12, 3]]} if chance.random() < 0.5 else {}
+        step |= FINE_STEP | ({"token_curve": [[2, 1], [4, 1], [12, 3]]} if chance.random() < 0.5 else {})
     step["prefill_floor_ms"] = chance.choice([0, 0, 4, 6])
-    config = {
+    return {
         "replicas": chance.randint(1, 3),
-        "router": chance.choice(["round-robin", "least-loaded", "session", "prefix"]),
+        "router": chance.choice(list(ROUTERS)),
         "prefix_load_weight": 0.25,
-        "block_tokens": block,
-        "kv_blocks": (kv_blocks := largest + chance.choice([0, 3, 15, 500])),
+        "dynamo": {"prefill_load_scale": chance.choice([1, 1, 0.5, 4])},
+        "sglang": {
+            "cache_threshold": chance.choice([0, 0.3, 0.75]),
+            "balance_abs_threshold": chance.choice([0, 1, 64]),
+            "balance_rel_threshold": chance.choice([1, 2]),
+        },
+        "block_tokens": (block := chance.choice([2, 3, 4, 8])),
+        "kv_blocks": (kv_blocks := -(-largest_tokens // block) + chance.choice([0, 3, 15, 500])),
         "host_blocks": chance.choice([0, kv_blocks // 2, kv_blocks + 6, kv_blocks + 100]),
         "scheduler": chance.choice(["decode-first", "decode-first", "prefill-first"]),
         "queue": chance.choice(["first-come", "first-come", "priority", "shortest-first"]),
@@ -78,12 +95,11 @@ def random_workload(chance):
         "frontend_ms": chance.choice([0, 0, 2, 5.5]),
         "frontend_token_ms": chance.choice([0, 0, 0.25]),
         "host_gb_per_s": 2,
-        "kv_bytes_per_token": 100_001,
+        "kv_bytes_per_token": chance.choice([100_001, 500_000]),
         "max_batched_tokens": chance.choice([2, 5, 16, 1000]),
         "max_sequences": chance.choice([2, 5, 100]),
         "step": step,
     }
-    return rows, trace_block, config
 
 
 @settings(max_examples=400)

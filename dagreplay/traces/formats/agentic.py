@@ -44,7 +44,7 @@ class EdgeRow(Schema):
 
 
 class CarriedFields(Schema, kw_only=True, omit_defaults=True):
-    """Fields that replay does not use and `convert` keeps."""
+    """Fields that are never sent, and that `convert` keeps."""
 
     output_token_ids: list[int] | None = None
     priority: int | None = None
@@ -59,7 +59,8 @@ class CarriedFields(Schema, kw_only=True, omit_defaults=True):
             raise RowError(f"there are {count} output_token_ids for {output_length} tokens. Correct one of them.")
         fields = {name: value for name in CarriedFields.__struct_fields__ if (value := getattr(self, name)) is not None}
         for name in fields:
-            reading.note(f"{name!r} has no effect on a replay; convert keeps it.")
+            effect = "counts only in a simulated priority queue" if "priority" in name else "has no effect on a replay"
+            reading.note(f"{name!r} {effect}; convert keeps it.")
         return fields
 
 
