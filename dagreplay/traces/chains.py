@@ -177,6 +177,7 @@ class ChainedPlays:
         origin_ns = min((root.request.not_before_ns for root in roots), default=0)
         for root in roots:
             root.request = replace(root.request, not_before_ns=root.request.not_before_ns - origin_ns)
+        self._reading.origin_unix_ns = origin_ns
         self._reading.estimate(SHARING_IS_ESTIMATED)
         if self._cached_tokens:
             share = self._cached_tokens / self._input_tokens

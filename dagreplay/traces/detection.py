@@ -83,6 +83,7 @@ _BY_KEYS: list[tuple[str, Format | tuple[str, str]]] = [
     ("request_id dependencies", AGENTIC_V2),
     ("request_id play_id", AGENTIC_V2),
     ("chat_id parent_chat_id", BAILIAN),
+    ("chat_id turn hash_ids", BAILIAN),  # A data frame may save a root's parent as null.
     ("event_type event_time_unix_ms", DYNAMO),
     *((key, MOONCAKE) for key in ("hash_ids", "input_length", "input_tokens")),
     ("round_index timing_events", TRACELAB),

@@ -16,6 +16,7 @@ from dagreplay.traces.detection import PROFILE, PROFILE_SUFFIX, Format, detect
 from dagreplay.traces.files import TraceFile
 from dagreplay.traces.folders import Found, subagents_of, traces_in
 from dagreplay.traces.invalid import InvalidPlaysError
+from dagreplay.traces.one_clock import on_one_clock
 from dagreplay.traces.reading import Reading
 from graphcore.errors import InputError
 from graphcore.graph import Graph
@@ -58,8 +59,9 @@ def read_inputs(paths: Sequence[str], reading: Reading) -> tuple[Graph, list[Sou
 
 
 def _graphs(inputs: Mapping[tuple[Format, int], list[TraceFile]], reading: Reading) -> list[tuple[str, Graph]]:
-    """Each input's name and graph, until there are as many plays as are wanted."""
+    """Each input's name and graph, until there are as many plays as are wanted. Several agents' logs make one."""
     graphs, invalid = [], reading.invalid
+    logs: list[tuple[str, int, Graph]] = []
     for (kind, _), files in inputs.items():
         left_out_before = invalid.left_out.total()
         try:
@@ -73,6 +75,7 @@ def _graphs(inputs: Mapping[tuple[Format, int], list[TraceFile]], reading: Readi
                 invalid.add(error.faults[0], "file")
             continue
         graphs.append((files[0].name, graph))
+        logs += [(files[0].name, reading.origin_unix_ns, graph)] * kind.is_agent_log
         if reading.has_enough(len(graph.plays)):
             break
         if reading.plays_wanted:
@@ -81,7 +84,7 @@ def _graphs(inputs: Mapping[tuple[Format, int], list[TraceFile]], reading: Readi
         raise InputError(*invalid.faults, "No valid play is left.")
     if invalid.faults:
         reading.estimate(invalid.summary(), f"The first fault: {invalid.faults[0]}")
-    return graphs
+    return [(logs[0][0], on_one_clock(logs))] if len(logs) == len(graphs) > 1 else graphs
 
 
 def _source(path: str, files: Sequence[Found]) -> Source:

@@ -71,6 +71,8 @@ class Reading:
     notes: dict[tuple[str, str], Note] = attrs.Factory(dict)
     pauses: dict[str, Pause] = attrs.Factory(dict)
     """By request id, where the format says what the agent waited for before that request."""
+    origin_unix_ns: int = 0
+    """When the first call of the latest input under the chain rule started."""
     invalid: Invalid = attrs.Factory(lambda self: Invalid(self.options.skip_invalid), takes_self=True)
     _scopes: int = 0
     _place: tuple[TraceFile, int] | None = None

@@ -232,7 +232,7 @@ def agents_home():
 
 def test_only_the_logs_in_an_agents_folder_are_read():
     trace = load(agents_home())
-    assert [len(play.requests) for play in trace.graph.plays] == [4, 1, 2]
+    assert [len(play.requests) for play in trace.graph.plays] == [4, 2, 1]
     assert {request.model for request in trace.graph.requests} == {"m", "q.gguf"}
 
 
@@ -287,3 +287,20 @@ def test_nothing_that_is_made_from_a_run_replaces_a_file_that_the_run_read(cli, 
     dagreplay.simulate("logs", "run")
     result = cli(*command.split(), "--out", log, "--overwrite")
     assert (result.code, "never replaced" in result.err, log.read_bytes()) == (2, True, before)
+
+
+def test_the_logs_of_two_agents_keep_their_times_among_one_another():
+    claude = {f"{at}.jsonl": Transcript(f"s{at}").prompt(at).reply(at + 1, f"m{at}", 100 + at) for at in (10, 70)}
+    trace = load(claude | {"codex.jsonl": Rollout(at_s=40).prompt(40).reply(41, 140)})
+    assert [(r.input_length, r.not_before_ns / MS) for r in trace.graph.requests] == [
+        (110, 0),
+        (140, 30e3),
+        (170, 60e3),
+    ]
+    assert list(trace.graph.prompts.depth) == [2, 3, 3]
+
+
+def test_plain_strings_among_a_messages_blocks_are_text():
+    log = Transcript().prompt(0, ["secret"]).reply(2, "a", 700, 1, stop=None)
+    log[-1]["message"]["content"] = ["x" * 40]
+    assert load({"s.jsonl": log}).graph.requests[0].output_length == 10

@@ -4,7 +4,7 @@ import pytest
 
 import dagreplay
 from tests.support.traces import FIXTURE, edge, edges_of, row, shared_blocks, write_lines, write_trace
-from tests.traces.samples import SAMPLES, dynamo_event
+from tests.traces.samples import SAMPLES, bailian_row, dynamo_event
 
 
 def turns(*rows):
@@ -133,3 +133,9 @@ def test_compare_shows_the_settings_that_were_in_effect():
 
 def test_a_child_that_no_commit_waits_for_is_pointed_out():
     assert "`after`" in repr(dagreplay.simulate(journal_with_child(joined=())[0]))
+
+
+def test_bailian_with_null_for_a_roots_parent_is_not_taken_for_mooncake():
+    rows = [bailian_row(0, None, 0, [1, 2]), bailian_row(1, 0, 2.5, [1, 2, 3])]
+    trace = dagreplay.load(write_lines("rows", rows), block_size=16)
+    assert (trace.sources[0].format, trace.graph.requests[1].not_before_ns) == ("Bailian", 2_500_000_000)

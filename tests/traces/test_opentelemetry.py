@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -152,3 +153,20 @@ def test_plays_with_and_without_messages_keep_one_clock_and_no_text_is_kept():
     assert [(play.id, play.lead.not_before_ns / MS) for play in run.graph.plays] == [("t", 0), ("u", 1e3), ("z", 2e4)]
     assert (shared(run, 100, 130), shared(run, 200, 300)) == (96, 192)
     assert not [path for path in run.folder.iterdir() if b"secret" in path.read_bytes()]
+
+
+def test_spans_as_the_console_exporter_prints_them_give_the_same_graph():
+    def printed(flat):
+        ids = {name: flat.pop(name) for name in ("trace_id", "span_id")}
+        status = {"status_code": "ERROR" if flat.pop("status", None) else "UNSET"}
+        return json.dumps({"context": ids, "parent_id": flat.pop("parent_span_id"), **flat, "status": status}, indent=4)
+
+    failed = span("failed", 4, 5, None, 300) | {"status": {"code": 2}}
+    spans = [span("outer", 0, 1, None, 100), span("inner", 0, 1, "outer", 100), span("next", 2, 3, None, 200), failed]
+    Path("console.txt").write_text("\n".join(printed(dict(flat)) for flat in spans))
+    assert links(dagreplay.load("console.txt")) == {100: [], 200: [(100, "sequence", 1)]}
+
+
+def test_a_call_with_only_an_output_count_is_said_to_be_left_out():
+    spans = [span("a", 0, 1, usage__output_tokens=5), span("b", 2, 3, None, 200)]
+    assert "Left out: 1 failed or empty call." in dagreplay.load(write_lines("spans", [{"spans": spans}])).notes

@@ -145,10 +145,10 @@ class Family:
         turn.cached_tokens = max(turn.cached_tokens, usage.cache_read_input_tokens or 0)
         turn.output_tokens = max(turn.output_tokens, usage.output_tokens or 0)
         reply.is_final = reply.is_final or bool(message.stop_reason)
-        if isinstance(message.content, str):
-            reply.characters += len(message.content)
-            return
-        for block in message.content:
+        for block in [message.content] if isinstance(message.content, str) else message.content:
+            if isinstance(block, str):
+                reply.characters += len(block)
+                continue
             reply.characters += len(block.text) + len(block.thinking)
             if block.input is not None:
                 reply.characters += len(msgspec.json.format(msgspec.json.encode(block.input), indent=0).decode())
@@ -158,7 +158,8 @@ class Family:
         at_ns = time_of(row)
         thread.input_ns = max(at_ns, thread.input_ns or 0)
         content = row.message.content if row.message else ""
-        answered = [] if isinstance(content, str) else [block.tool_use_id for block in content if block.tool_use_id]
+        blocks = () if isinstance(content, str) else content
+        answered = [block.tool_use_id for block in blocks if not isinstance(block, str) and block.tool_use_id]
         if row.is_compact_summary:
             thread.compacted = True
         elif answered or (isinstance(content, str) and content.startswith(_NOTICES)):

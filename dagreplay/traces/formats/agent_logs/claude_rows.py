@@ -29,7 +29,7 @@ class Block(OpenSchema):
 class Message(OpenSchema):
     id: str = ""
     model: str = ""
-    content: str | list[Block] = ""
+    content: str | list[Block | str] = ""
     stop_reason: str | None = None
     usage: Usage | None = None
 

@@ -32,7 +32,9 @@ def nearest_above(span: Span, matches: Callable[[Span], bool]) -> Span | None:
 
 def model_calls(spans: list[Span], left_out: Counter[str]) -> list[Span]:
     """Of one trace. Each layer of a framework may report the same call, and then the innermost span stands for it."""
-    candidates = {span: None for span in spans if span.input_tokens is not None or input_characters(span)}
+    candidates = {
+        span for span in spans if span.input_tokens is not None or span.output_tokens or input_characters(span)
+    }
     children: dict[Span | None, list[Span]] = defaultdict(list)
     for span in spans:
         children[span.parent].append(span)

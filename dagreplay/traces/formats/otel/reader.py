@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import attrs
-from msgspec.structs import replace
 
 from dagreplay.traces.chains import ChainedPlays
 from dagreplay.traces.files import TraceFile
@@ -15,10 +14,10 @@ from dagreplay.traces.formats.otel.messages import reply, request_body
 from dagreplay.traces.formats.otel.span_tree import sessions_from_tree
 from dagreplay.traces.formats.otel.spans import Span, read_spans
 from dagreplay.traces.formats.recordings.observed import ObservedCall, graph_of_calls
+from dagreplay.traces.one_clock import on_one_clock
 from dagreplay.traces.reading import Pause, Reading
 from graphcore.errors import InputError
-from graphcore.graph import Graph, Play
-from graphcore.validation import join_graphs
+from graphcore.graph import Graph
 from graphcore.wording import counted
 
 
@@ -61,7 +60,7 @@ def read(files: Sequence[TraceFile], reading: Reading) -> Graph:
         parts.append((with_messages[0].calls[0].start_ns, graph_of_calls(files, calls, reading)))
     if without:
         parts.append((without[0].calls[0].start_ns, _graph_from_trees(files, without, reading)))
-    return parts[0][1] if len(parts) == 1 else _merged(parts, files[0].name)
+    return parts[0][1] if len(parts) == 1 else on_one_clock([(files[0].name, *part) for part in parts])
 
 
 def _plays(files: Sequence[TraceFile], reading: Reading) -> list[_Play]:
@@ -117,18 +116,3 @@ def _graph_from_trees(files: Sequence[TraceFile], plays: list[_Play], reading: R
     for play in plays:
         chained.add(play.name, sessions_from_tree(play.calls, play.pauses()))
     return chained.graph(files, "OpenTelemetry")
-
-
-def _merged(parts: list[tuple[int, Graph]], name: str) -> Graph:
-    """Graphs that each count time from their own first call, on one clock and with their plays in order of arrival."""
-    origin_ns = min(start_ns for start_ns, _ in parts)
-
-    def later(play: Play, by_ns: int) -> Play:
-        requests = (r if r.edges else replace(r, not_before_ns=r.not_before_ns + by_ns) for r in play.requests)
-        return replace(play, requests=tuple(requests))
-
-    joined = join_graphs([(name, graph) for _, graph in parts])
-    plays = [later(play, start_ns - origin_ns) for start_ns, graph in parts for play in graph.plays]
-    order = sorted(range(len(plays)), key=lambda number: plays[number].lead.not_before_ns)
-    indexes = [index for number in order for index in range(*joined.first_index[number : number + 2])]
-    return Graph(tuple(plays[number] for number in order), joined.prompts.select(indexes))

@@ -1,4 +1,4 @@
-"""Takes spans out of their wrappers: OTLP, Tempo, Jaeger, and the flat one of inference-perf."""
+"""Takes spans out of their wrappers: OTLP, Tempo, Jaeger, the flat one of inference-perf, and none."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -57,6 +57,12 @@ class Reference(OpenSchema):
 
 class Status(OpenSchema):
     code: int | str | None = None
+    status_code: str | None = None
+
+
+class Context(OpenSchema):
+    trace_id: str | None = None
+    span_id: str | None = None
 
 
 class SpanRow(OpenSchema):
@@ -79,6 +85,9 @@ class SpanRow(OpenSchema):
     end_time: datetime | None = None
     start_time_unix_nano: Time | None = None
     end_time_unix_nano: Time | None = None
+    # The console exporter of Python's SDK, with the flat wrapper's times.
+    context: Context | None = None
+    parent_id: str | None = None
     # Jaeger.
     jaeger_trace: str | None = field(name="traceID", default=None)
     jaeger_id: str | None = field(name="spanID", default=None)
@@ -145,12 +154,14 @@ def _link_parents(spans: dict[str, Span]) -> None:
 
 
 def _span(row: SpanRow, file: TraceFile, line: int) -> Span:
-    trace, own = row.otlp_trace or row.trace_id or row.jaeger_trace, row.otlp_id or row.span_id or row.jaeger_id
+    ids = row.context or row
+    trace, own = row.otlp_trace or ids.trace_id or row.jaeger_trace, row.otlp_id or ids.span_id or row.jaeger_id
     if not (trace and own):
         raise RowError("it has no trace id or no span id. Export it again.")
-    parent = row.otlp_parent or row.parent_span_id or (row.references[0].span_id if row.references else None)
+    parent = row.otlp_parent or row.parent_span_id or row.parent_id
+    parent = parent or (row.references[0].span_id if row.references else None)
     attributes = _attributes(row)
-    status = row.status.code if isinstance(row.status, Status) else row.status
+    status = row.status.code or row.status.status_code if isinstance(row.status, Status) else row.status
     failed = status in _ERROR_CODES or attributes.get("otel.status_code") == "ERROR" or attributes.get("error") is True
     input_tokens = _count(attributes, "input_tokens", "prompt_tokens")
     cached = _count(attributes, "cache_read.input_tokens", "cache_read_input_tokens") or 0
