@@ -1,22 +1,16 @@
 """Turns a profile's numbers into a graph."""
 
-from array import array
 from itertools import pairwise
 
-import attrs
 import numpy as np
 
 from dagreplay.traces.generating.draws import Counts
-from dagreplay.traces.generating.histories import NO_SOURCE, Histories
 from dagreplay.traces.generating.plan import Plan, draw_plan
 from dagreplay.traces.generating.profile import Profile
+from dagreplay.traces.generating.prompt_tree import prompt_tree
 from dagreplay.traces.reading import Pause
-from graphcore.errors import InputError
 from graphcore.graph import Edge, Graph, Play, Request
-from graphcore.limits import MAX_BLOCKS
-from graphcore.prefix_tree import FILE_SCOPE, PrefixTree
-from graphcore.tree_builder import TreeBuilder
-from graphcore.wording import option
+from graphcore.prefix_tree import FILE_SCOPE
 
 
 def generated_graph(profile: Profile, scope: str = FILE_SCOPE) -> tuple[Graph, dict[str, Pause]]:
@@ -26,7 +20,7 @@ def generated_graph(profile: Profile, scope: str = FILE_SCOPE) -> tuple[Graph, d
     # In a play's rows, a turn's subagents come right after it.
     anchor = np.concatenate([np.arange(main_requests), np.repeat(plan.spawned_by, plan.subagent_turns)])
     order = np.argsort(anchor, kind="stable")
-    prompts = _prefix_tree(plan.histories, order, profile.block_tokens, scope)
+    prompts = prompt_tree(plan.histories, order, profile.block_tokens, scope)
     play_of = np.repeat(np.arange(profile.plays), plan.turns)[anchor]
     first_index = np.searchsorted(play_of[order], np.arange(profile.plays + 1))
     rows = np.argsort(order, kind="stable") - first_index[play_of]
@@ -70,24 +64,3 @@ def _requests(plan: Plan, model: str, play_ids: list[str], play_of: Counts, ids:
             ids, sessions, floors_ns, edges, *lengths, strict=True
         )
     ]
-
-
-def _prefix_tree(histories: Histories, order: Counts, block_tokens: int, scope: str) -> PrefixTree:
-    whole_blocks, rest = np.divmod(histories.prompt_tokens, block_tokens)
-    kept_blocks = np.minimum(histories.kept_tokens // block_tokens, whole_blocks[histories.source])
-    kept_blocks[histories.source == NO_SOURCE] = 0
-    if (whole_blocks - kept_blocks + (rest > 0)).sum() > MAX_BLOCKS:
-        raise InputError(
-            f"The profile makes over {MAX_BLOCKS:,} distinct blocks of {block_tokens} tokens. "
-            f"Use larger {option('block_tokens')}, or fewer {option('plays')}."
-        )
-    builder = TreeBuilder()
-    extend, truncate, root = builder.extend, builder.truncate, builder.new_scope(scope)
-    ends, prompts = [root] * (len(rest) + 1), []  # Where whole blocks end. The last entry is that of `NO_SOURCE`.
-    columns = (histories.source, kept_blocks, whole_blocks - kept_blocks, rest)
-    for number, (source, kept, new, partial) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        ends[number] = end = extend(truncate(ends[source], kept), [number] * new)
-        prompts.append(extend(end, [~number % 2**63], partial=True) if partial else end)
-    tree = builder.pack(block_tokens, [prompts[number] for number in order.tolist()])
-    # A request's new blocks had one id so far, which saves memory. Other tools need one for each block.
-    return attrs.evolve(tree, ids=array("Q", np.arange(len(tree.ids), dtype=np.uint64).tobytes()))

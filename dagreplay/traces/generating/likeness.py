@@ -6,14 +6,22 @@ import attrs
 import numpy as np
 
 from dagreplay.support.display import Table, format_number
+from dagreplay.traces.generating.distribution import Floats
+from dagreplay.traces.generating.draws import Counts
 from dagreplay.traces.generating.measuring import Measured
 
 _CAPPED_PAUSE_S = 10
 _FAR_OFF = 0.2
 
 
-def _new_tokens(trace: Measured) -> np.ndarray:
+def _new_tokens(trace: Measured) -> Floats:
     return (trace.prompt_tokens - trace.seen_tokens).astype(float)
+
+
+def _mean_of_top_tenth(values: Floats | Counts) -> float:
+    """Steadier than p90, which jumps where about one request in ten is a first turn."""
+    tenth = len(values) / 10
+    return float(np.sort(values)[::-1] @ np.clip(tenth - np.arange(len(values)), 0, 1) / tenth)
 
 
 def _mean_pause_s(trace: Measured, at_most_s: float = np.inf) -> float:
@@ -23,9 +31,9 @@ def _mean_pause_s(trace: Measured, at_most_s: float = np.inf) -> float:
 FIGURES: dict[str, Callable[[Measured], float | np.floating]] = {
     "requests in a play": lambda trace: len(trace.prompt_tokens) / len(trace.arrival_s),
     "prompt tokens": lambda trace: trace.prompt_tokens.mean(),
-    "prompt tokens, p90": lambda trace: np.percentile(trace.prompt_tokens, 90),
+    "prompt tokens, top tenth": lambda trace: _mean_of_top_tenth(trace.prompt_tokens),
     "new prompt tokens": lambda trace: _new_tokens(trace).mean(),
-    "new prompt tokens, p90": lambda trace: np.percentile(_new_tokens(trace), 90),
+    "new prompt tokens, top tenth": lambda trace: _mean_of_top_tenth(_new_tokens(trace)),
     # What attention costs in prefill, and in decode.
     "new x prompt tokens, millions": lambda trace: np.mean(_new_tokens(trace) * trace.prompt_tokens) / 1e6,
     "output x prompt tokens, millions": lambda trace: np.mean(trace.output_tokens / 1e6 * trace.prompt_tokens),
