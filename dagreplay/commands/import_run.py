@@ -61,7 +61,9 @@ def import_run(
         for note in (note for note, kind in notes.items() if kind == "note"):
             log.warning(note)
         doubts = tuple(note for note, kind in notes.items() if kind != "note")
-        trace = Trace(graph, [Source(str(path), tool)], notes=tuple(notes), doubts=doubts, files=(path,))
+        trace = Trace(
+            graph, [Source(str(path), tool)], notes=tuple(notes), doubts=doubts, files=(path,), was_measured=True
+        )
         failed = any(measured.error not in (None, CANCELLED) for measured in measurements)
         replay = ReplayOptions(on_error="continue") if failed else ReplayOptions()
         with writing_run(trace, "imported", out, overwrite=overwrite) as writer:

@@ -39,6 +39,8 @@ class Trace:
     """The doubts that were not logged, since the summary says them."""
     pauses: Mapping[str, Pause] = attrs.Factory(dict)
     """By request id as it was read: what the agent waited for before that request, where the format says."""
+    was_measured: bool = False
+    """Its times are those of a load that another tool really sent."""
     replayed_with: ReplayOptions = attrs.Factory(ReplayOptions)
     """For a run folder, the run's own load."""
 
@@ -68,7 +70,7 @@ class Trace:
 
     def cautions(self, lanes: int | None) -> list[str]:
         """What the summary of a replay on these lanes should open with."""
-        plays = self.graph.plays
+        plays = () if self.was_measured else self.graph.plays
         if lanes or len(plays) < 2 or any(play.lead.not_before_ns != plays[0].lead.not_before_ns for play in plays):
             return list(self.doubts)
         burst = f"The trace has no arrival times, so all {len(plays):,} plays start at once."
@@ -119,13 +121,14 @@ def _run_folder(trace: TraceLike) -> Path | None:
 
 def _replayed_in(folder: Path) -> Trace:
     graph, replayed = read_replayed(folder)
-    options = replayed.options
+    options, was_measured = replayed.options, replayed.mode == "imported"
     return Trace(
         graph,
         [Source(str(folder), "run folder")],
         stored_as(ReadOptions, options),
         stored_transforms(options),
-        doubts=tuple(replayed.cautions) if replayed.mode == "imported" else (),  # Those are all about the load.
+        doubts=tuple(replayed.cautions) if was_measured else (),  # An import's are all about the load.
+        was_measured=was_measured,
         files=tuple(folder.absolute() / name for name in RUN_FILES),
         replayed_with=stored_as(ReplayOptions, options),
     )

@@ -41,7 +41,9 @@ def test_a_client_waits_for_a_slower_server_and_a_request_without_one_keeps_its_
 def test_a_closed_loop_that_was_found_from_the_times_stays_closed():
     requests = [Timed(1.01 * n, 0.1, 1.01 * n + 1, 9, 2) for n in range(3) for _ in range(2)]
     run = dagreplay.import_run(saved(aiperf(requests)))
-    assert starts_s(dagreplay.simulate(run, **TWO_SECONDS)) == pytest.approx([0, 0, 2.01, 2.01, 4.02, 4.02])
+    predicted = dagreplay.simulate(run, **TWO_SECONDS)
+    assert starts_s(predicted) == pytest.approx([0, 0, 2.01, 2.01, 4.02, 4.02])
+    assert run.manifest.cautions == predicted.manifest.cautions == []
 
 
 def test_every_command_that_takes_a_trace_takes_a_folder(cli):
