@@ -1,6 +1,7 @@
 """`compare`: two runs joined by request, or a frozen replay and its recording."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -9,23 +10,23 @@ import polars as pl
 
 from dagreplay.analysis import divergence
 from dagreplay.analysis.divergence import Divergence
-from dagreplay.analysis.headlines import MetricChange, change_rows, metric_changes, signed
+from dagreplay.analysis.gate import Gate, Rule, judged, parse_rules
+from dagreplay.analysis.headlines import Change, MetricChange, changes, signed
+from dagreplay.analysis.settings import changed_settings, setting_name, setting_value
+from dagreplay.analysis.window import measured_records
 from dagreplay.runs.layout import MANIFEST
 from dagreplay.runs.results import RequestMetric
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import METRIC_LABELS
 from dagreplay.support.display import Displayable, Table, format_share
-from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import load
 from graphcore.errors import InputError
-from graphcore.transforms import TraceOptions
+from graphcore.wording import option
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 PAIRED_METRICS: tuple[RequestMetric, ...] = get_args(RequestMetric)
-_NOT_SETTINGS = {"description", "endpoints", "salt", "transforms"}
-_TRACE_SETTINGS = {*attrs.fields_dict(TraceOptions), *attrs.fields_dict(ReadOptions)}
 _RELATED_SHARE = 0.5
 _LENGTHS_AGREE_SHARE = 0.9
 
@@ -38,13 +39,28 @@ class Comparison(Displayable):
     joined: pl.DataFrame | None
     """A row for each request that both runs have, with columns ending in _a and _b."""
     divergences: list[Divergence]
+    rules: list[Rule] = attrs.Factory(list)
+
+    @cached_property
+    def changes(self) -> dict[str, Change]:
+        return changes(*self.runs) if len(self.runs) == 2 else {}
 
     @property
     def metrics(self) -> dict[str, MetricChange]:
-        return metric_changes(*self.runs) if len(self.runs) == 2 else {}
+        return {key: change.to_dict() for key, change in self.changes.items()}
+
+    @property
+    def gate(self) -> Gate | None:
+        """What became of the limits in `fail_if`."""
+        return judged(self.rules, self.changes, *self.runs) if self.rules else None
+
+    @property
+    def exit_code(self) -> int:
+        return int(bool((gate := self.gate) and not gate.passed))
 
     def headlines(self) -> Table:
-        return Table(header=("", "A", "B", "change"), rows=list(change_rows(*self.runs)))
+        rows = [(c.a.label, str(c.a), str(c.b), *c.cells()) for c in self.changes.values() if c.is_listed]
+        return Table(header=("", "A", "B", "change", "noise", ""), rows=rows)
 
     def relative_errors(self, metric: str) -> pl.Series:
         """(B - A) / A, for each request that has the metric in both."""
@@ -81,35 +97,42 @@ class Comparison(Displayable):
         return {
             "runs": [str(run.folder) for run in self.runs],
             "joined_requests": None if self.joined is None else len(self.joined),
-            "settings": {key: {"a": a, "b": b} for key, a, b in self._changed_settings()},
+            "settings": {key: {"a": a, "b": b} for key, (a, b) in changed_settings(self.runs).items()},
             "metrics": self.metrics,
             "errors": self.errors,
+            "gate": gate.to_dict() if (gate := self.gate) else None,
             "outputs": [item.to_dict() for item in self.divergences],
         }
 
     def tables(self) -> list[Table]:
         if self.joined is None:
             return self.output_tables()
-        return [self.sides(), self.headlines(), self.changes_by_request(), *self.output_tables()]
+        verdict = gate.tables() if (gate := self.gate) else []
+        return [self.sides(), self.headlines(), self.changes_by_request(), *self.output_tables(), *verdict]
 
     def output_tables(self) -> list[Table]:
         return [table for item in self.divergences for table in item.tables()]
 
-    def sides(self, *, with_verdicts: bool = True) -> Table:
-        assert self.joined is not None
+    def sides(self) -> Table:
+        named = dict(zip("AB", self.runs, strict=True))
         sides = [
-            (name, str(run.folder), run.manifest.server["description"], *[run.manifest.verdict] * with_verdicts)
-            for name, run in zip("AB", self.runs, strict=True)
+            (name, str(run.folder), run.manifest.server["description"], run.manifest.verdict)
+            for name, run in named.items()
         ]
-        notes = [f"{key}: {a} in A, {b} in B" for key, a, b in self._changed_settings()]
-        notes += [
-            f"{name}: {text}" for name, run in zip("AB", self.runs, strict=True) for text in run.manifest.cautions
+        notes = [
+            f"{setting_name(key)}: {setting_value(key, a)} in A, {setting_value(key, b)} in B"
+            for key, (a, b) in changed_settings(self.runs).items()
         ]
-        if any(run.counts["requests"] != len(self.joined) for run in self.runs):
+        return Table(rows=sides, notes=[*notes, *warnings_of(named), *self.mismatches()])
+
+    def mismatches(self) -> list[str]:
+        assert self.joined is not None
+        notes = []
+        if any(len(measured_records(run)) != len(self.joined) for run in self.runs):
             notes.append(f"Only {len(self.joined):,} requests are in both runs.")
         if changed := int((self.joined["status_a"] != self.joined["status_b"]).sum()):
             notes.append(f"{changed:,} requests ended with another status.")
-        return Table(rows=sides, notes=notes)
+        return notes
 
     def changes_by_request(self) -> Table:
         errors = [
@@ -124,26 +147,24 @@ class Comparison(Displayable):
         header = ("", "requests", "p10", "p50", "p90", "size p50", "size p90", "size p99")
         return Table(title="Change in each request, B against A", header=header, rows=errors)
 
-    def _changed_settings(self) -> Iterator[tuple[str, object, object]]:
-        # Equal graphs had the same effective trace options, even if one run got them from a converted file.
-        same_trace = len({run.manifest.trace_digest for run in self.runs}) == 1
 
-        def flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-            for key, value in table.items():
-                if key in ("step", "client", "fitted"):
-                    yield from flat(value, f"{key}.")
-                elif key not in _NOT_SETTINGS and not (same_trace and key in _TRACE_SETTINGS):
-                    yield prefix + key, value
-
-        first, second = (
-            dict(flat(run.manifest.options)) | {f"server {key}": value for key, value in flat(run.manifest.server)}
-            for run in (self.runs[0], self.runs[-1])
-        )
-        return ((key, value, second[key]) for key, value in first.items() if second.get(key, value) != value)
+def warnings_of(runs: Mapping[str, Run]) -> list[str]:
+    """All that the runs' own summaries warn of, each after the names of the runs that it applies to."""
+    names: dict[str, list[str]] = {}
+    for name, run in runs.items():
+        for text in run_warnings(run):
+            names.setdefault(text, []).append(name)
+    return [f"{', '.join(found)}: {text}" for text, found in names.items()]
 
 
-def compare(first: RunLike, second: RunLike | None = None) -> Comparison:
+def run_warnings(run: Run) -> list[str]:
+    return list(dict.fromkeys([*run.manifest.cautions, *run.summary.advice(), *run.manifest.notes]))
+
+
+def compare(first: RunLike, second: RunLike | None = None, *, fail_if: str | Iterable[str] = ()) -> Comparison:
     """Compare two runs of one trace, of either mode.
+
+    `fail_if` has limits such as "ttft_ms.p90>10%". If the second run breaks one, the result's `exit_code` is 1.
 
     Given one frozen replay, or its journal or branch log and then the replay, hold its outputs against the recording.
     """
@@ -156,6 +177,8 @@ def compare(first: RunLike, second: RunLike | None = None) -> Comparison:
         _check_inputs_against(Path(first), second := load_run(second))
         first, second = second, None
     if second is None:
+        if fail_if:
+            raise InputError(f"{option('fail_if')} holds a run against a baseline. Name two run folders.")
         run = load_run(first)
         if not run.manifest.private:
             raise InputError(
@@ -163,11 +186,11 @@ def compare(first: RunLike, second: RunLike | None = None) -> Comparison:
             )
         return Comparison((run,), None, [divergence.against_recording(run, "replayed")])
     runs = load_run(first), load_run(second)
-    joined = _joined(*runs)
+    rules, joined = parse_rules(fail_if, runs[0]), _joined(*runs)
     outputs = [
         divergence.against_recording(run, name) for name, run in zip("AB", runs, strict=True) if run.manifest.private
     ]
-    return Comparison(runs, joined, [divergence.between(*runs), *outputs] if len(outputs) == 2 else outputs)
+    return Comparison(runs, joined, [divergence.between(*runs), *outputs] if len(outputs) == 2 else outputs, rules)
 
 
 def _check_inputs_against(recording: Path, run: Run) -> None:
@@ -184,17 +207,21 @@ def _check_inputs_against(recording: Path, run: Run) -> None:
 def _joined(first: Run, second: Run) -> pl.DataFrame:
     columns = ("status", "input_length", "output_length", "start_s", *PAIRED_METRICS)
     a, b = (
-        run.records.select("request_id", "play_id", *(pl.col(name).alias(f"{name}_{side}") for name in columns))
+        measured_records(run).select(
+            "request_id", "play_id", *(pl.col(name).alias(f"{name}_{side}") for name in columns)
+        )
         for side, run in (("a", first), ("b", second))
     )
     joined = a.join(b.drop("play_id"), on="request_id", maintain_order="left")
     if empty := [run for run in (first, second) if run.records.is_empty()]:
         raise InputError(f"{empty[0].folder} has no records: it was stopped before any request ended. Run it again.")
+    if first.manifest.trace_digest == second.manifest.trace_digest:
+        return joined
     unrelated = f"{first.folder} and {second.folder} are runs of unrelated traces"
     remedy = "Compare two runs of one trace."
     if len(joined) <= _RELATED_SHARE * min(len(a), len(b)):
         raise InputError(f"{unrelated}: they have {len(joined):,} request ids in common. {remedy}")
-    if first.manifest.trace_digest != second.manifest.trace_digest and not _lengths_agree(joined):
+    if not _lengths_agree(joined):
         raise InputError(f"{unrelated}: requests with the same id have other lengths. {remedy}")
     return joined
 

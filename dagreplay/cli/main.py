@@ -30,7 +30,7 @@ _COMMANDS = {
         "verify": ("results", "Recompute a run's deadlines and drain from its records."),
         "explain": ("results", "Say where the time of a run, a play or a request went."),
         "compare": ("results", "Compare two runs, or a frozen replay with its recording."),
-        "report": ("results", "Write one HTML page for a run, two runs or a sweep."),
+        "report": ("results", "Write one HTML page for a run, several runs or a sweep."),
         "export": ("results", "Write a run as Parquet, CSV, a Perfetto trace or AIPerf's files."),
     },
     "Planning": {

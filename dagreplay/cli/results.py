@@ -49,21 +49,27 @@ def compare(
     ] = None,
     /,
     *,
+    fail_if: Annotated[
+        list[str] | None,
+        Parameter(
+            help="Exit with 1 if B is worse than A by more than this, and by more than the noise. "
+            "As in --fail-if 'ttft_ms.p90>10%' --fail-if 'output_tokens_per_s>5%'."
+        ),
+    ] = None,
     json: Json = False,
 ) -> int:
-    return show(lambda: dagreplay.compare(first, second), json=json)
+    return show(lambda: dagreplay.compare(first, second, fail_if=fail_if or ()), json=json)
 
 
 def report(
     folder: Annotated[Path, Parameter(name="DIR", help="A run folder or a sweep folder.")],
-    other: Annotated[Path | None, Parameter(name="OTHER", help="A second run, to compare with the first.")] = None,
     /,
-    *,
-    out: Annotated[Path | None, Parameter(help="The page to write. By default, report.html in DIR.")] = None,
+    *others: Annotated[Path, Parameter(name="OTHER", help="Any number of runs, to compare with the first.")],
+    out: Annotated[Path | None, Parameter(help="The page to write. By default, it goes into the last folder.")] = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
-    show_path(dagreplay.report(folder, other, out=out, overwrite=overwrite), json=json)
+    show_path(dagreplay.report(folder, *others, out=out, overwrite=overwrite), json=json)
 
 
 def export(

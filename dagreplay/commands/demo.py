@@ -60,9 +60,8 @@ class Demo(Displayable):
             ("try next", f"dagreplay explain {self.live.folder}"),
             ("", f"dagreplay simulate {self.trace_file} --lanes 4 --set replicas=2"),
         ]
-        side_by_side = attrs.evolve(
-            self.comparison.headlines(), title=title, header=("", "simulated", "live", "change")
-        )
+        rows = [row[:4] for row in self.comparison.headlines().rows]  # Neither run is meant to be the better.
+        side_by_side = Table(title=title, header=("", "simulated", "live", "change"), rows=rows)
         return [side_by_side, Table(rows=verdicts), Table(rows=onward)]
 
 

@@ -39,6 +39,6 @@ def inspect(
         from dagreplay.reporting.overview_page import overview_page  # Plotting libraries are slow to import.
 
         with replacing(Path(out)) as file:
-            file.write(overview_page(overview))
+            file.write(overview_page(overview, loaded))
         log.info(f"The plots are in {out}.")
     return overview

@@ -44,17 +44,30 @@ def _lineage(run: Run, play: str, session: str) -> list[str]:
     return line
 
 
+def _session_ids(sent: pl.DataFrame) -> Callable[[str, str], str]:
+    """A session's id is its own only within its play, and AIPerf's must be so in the whole run."""
+    sessions = sent.select("play_id", "session_id").unique()
+    if sessions["session_id"].is_unique().all():
+        return lambda _, session: session
+    return lambda play, session: f"{play.replace('%', '%25').replace('/', '%2F')}/{session}"
+
+
 def _write_requests(run: Run, file: BinaryIO) -> None:
     to_unix_ns = s_to_ns(datetime.fromisoformat(run.manifest.started_at).timestamp()) - run.manifest.origin_perf_ns
-    sent = _sent(run).with_row_index("number").with_columns(turn=pl.int_range(pl.len()).over("play_id", "session_id"))
+    sent = _sent(run).with_columns(
+        # Despite its name, AIPerf's session_num numbers the requests, in the order that their credits were issued.
+        number=pl.col("due_perf_ns").rank("ordinal") - 1,
+        turn=pl.int_range(pl.len()).over("play_id", "session_id"),
+    )
+    session_ids = _session_ids(sent)
 
     def line(row: dict[str, Any]) -> dict[str, object]:
-        lineage = _lineage(run, row["play_id"], row["session_id"])
+        lineage = [session_ids(row["play_id"], name) for name in _lineage(run, row["play_id"], row["session_id"])]
         metadata = {
             "session_num": row["number"],
             "x_request_id": row["request_id"],
-            "x_correlation_id": row["session_id"],
-            "conversation_id": row["session_id"],
+            "x_correlation_id": lineage[0],
+            "conversation_id": lineage[0],
             "turn_index": row["turn"],
             "credit_issued_ns": row["due_perf_ns"] + to_unix_ns,
             "request_start_ns": row["start_perf_ns"] + to_unix_ns,

@@ -1,7 +1,8 @@
-"""The look that all figures share."""
+"""The look that all figures share. Its colours show on a light page and on a dark one."""
 
 import html
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,71 +10,135 @@ import plotly.graph_objects as go
 import polars as pl
 from plotly.subplots import make_subplots
 
-from dagreplay.support.display import format_ms, printable
+from dagreplay.support.display import format_duration, format_ms, printable
 
-BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2563eb", "#f59e0b", "#059669", "#dc2626", "#7c3aed", "#9ca3af"
-PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, "#0891b2", "#be185d", GREY)
-_GRID = {"gridcolor": "#eef0f3", "linecolor": "#d1d5db", "zeroline": False, "automargin": True}
-_TEMPLATE = {
-    "layout": {
+BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#3b82f6", "#f59e0b", "#10a674", "#ef4444", "#a068f5", "#8b94a3"
+PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#06a6c7", "#db5a9b", "#a3762c", GREY)  # Red is kept for failures.
+SHARE_AXIS = {"tickformat": ".0%", "range": [0, 1.02]}
+_GRID = {"gridcolor": "#eef0f3", "linecolor": "#d1d5db", "zeroline": False, "automargin": True, "title_standoff": 8}
+_TEMPLATE = go.layout.Template(
+    layout={
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2937"},
         "colorway": PALETTE,
-        "margin": {"l": 50, "r": 20, "t": 40, "b": 40},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yref": "container", "yanchor": "top"},
+        "margin": {"l": 40, "r": 20, "t": 28, "b": 40},
+        "legend": {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "container", "yanchor": "bottom"},
         "hovermode": "closest",
-        "modebar": {"remove": ["sendChartToCloud"]},  # It would upload the chart, ids and all.
-        "xaxis": _GRID,
-        "yaxis": _GRID,
+        "modebar": {"remove": ["sendChartToCloud", "select2d", "lasso2d"]},  # The first would upload ids and all.
+        "xaxis": {**_GRID, "ticklabelstandoff": 4},
+        "yaxis": {**_GRID, "ticklabelstandoff": 4},
     }
-}
+)
 _LOG_FROM_RATIO = 12
-_LOG_TICKS_MS = {0.01: "10 µs", 0.1: "0.1 ms", 1: "1 ms", 10: "10 ms", 100: "0.1 s", 1e3: "1 s", 1e4: "10 s"}
-_LOG_TICKS_MS |= {6e4: "1 min", 6e5: "10 min", 3.6e6: "1 h", 3.6e7: "10 h"}
+_MOST_TICKS = 6
+_DECADES = [10.0**power for power in range(-4, 13)]
+_MINUTE_MS, _HOUR_MS = 6e4, 3.6e6
+_TIME_DECADES_MS = [*_DECADES[:9], _MINUTE_MS, 10 * _MINUTE_MS, *(_HOUR_MS * decade for decade in _DECADES[4:9])]
 _CURVE_POINTS = 200
-_LABEL_CHARS = 48
+_LABEL_CHARS = 36
+_NOTE_LINES = 5
 
 
-def label(text: object) -> str:
+def label(text: object, chars: int = _LABEL_CHARS) -> str:
     """Plotly reads some HTML in its labels, so an id is escaped to stay text."""
     shown = printable(str(text))
-    return html.escape(shown if len(shown) <= _LABEL_CHARS else f"...{shown[-_LABEL_CHARS:]}", quote=False)
+    return html.escape(shown if len(shown) <= chars else f"...{shown[3 - chars :]}", quote=False)
 
 
-def figure(height: int = 300, columns: int = 1, **layout: Any) -> go.Figure:
-    made = make_subplots(cols=columns, horizontal_spacing=0.07) if columns > 1 else go.Figure()
-    made.layout.template = _TEMPLATE
-    return made.update_layout(height=height, **layout)
+def note(text: str) -> str:
+    """A longer text for a hover, in lines that fit a phone."""
+    lines = textwrap.wrap(printable(text), _LABEL_CHARS, max_lines=_NOTE_LINES, placeholder="...")
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
+
+
+def hover(texts: Iterable[str]) -> dict[str, Any]:
+    return {"hovertext": list(texts), "hoverinfo": "text"}
+
+
+def figure(height: int = 300, **layout: Any) -> go.Figure:
+    return go.Figure(layout={"template": _TEMPLATE, "height": height}).update_layout(**layout)
+
+
+def side_by_side(panels: Sequence[go.Figure]) -> go.Figure:
+    """As one figure, for a notebook."""
+    made = make_subplots(cols=len(panels), horizontal_spacing=0.07)
+    made.layout.template, made.layout.height = _TEMPLATE, panels[0].layout.height
+    listed: set[str] = set()
+    for column, panel in enumerate(panels, 1):
+        for trace in panel.data:
+            is_listed = bool(panel.layout.showlegend) and trace.showlegend is not False and trace.name not in listed
+            listed |= {trace.name} if is_listed else set()
+            made.add_trace(trace.update(legendgroup=trace.name, showlegend=is_listed), 1, column)
+        made.update_xaxes(panel.layout.xaxis, col=column).update_yaxes(panel.layout.yaxis, col=column)
+    return made
 
 
 def time_unit(span_s: float) -> tuple[str, float]:
     return ("hours", 3600) if span_s > 3 * 3600 else ("minutes", 60) if span_s > 600 else ("seconds", 1)
 
 
+def _time_tick(milliseconds: float) -> str:
+    units = (("h", _HOUR_MS), ("min", _MINUTE_MS), ("s", 1000), ("ms", 0.1))
+    unit, size = next(((unit, max(1, size)) for unit, size in units if milliseconds >= size), ("µs", 0.001))
+    return f"{milliseconds / size:g} {unit}"
+
+
+def _count_tick(count: float) -> str:
+    unit, size = next(((unit, size) for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if count >= size), ("", 1))
+    return f"{count / size:g}{unit}"
+
+
+def _log_axis(low: float, high: float, decades: list[float], show: Callable[[float], str]) -> dict[str, Any]:
+    """With the roundest ticks that leave room for their labels on a phone."""
+    ticks: list[float] = []
+    least_ratio = (high / low) ** (1 / (_MOST_TICKS - 1))
+    for tick in (decade * step for step in (1, 3, 2, 5) for decade in decades):
+        if low <= tick <= high and all(max(tick / taken, taken / tick) > least_ratio for taken in ticks):
+            ticks.append(tick)
+    ticks = sorted(ticks if len(ticks) > 1 else {low, high})
+    return {"type": "log", "tickvals": ticks, "ticktext": list(map(show, ticks)), "tickangle": 0}
+
+
+def count_axis(title: str, low: float, high: float) -> dict[str, Any]:
+    """Logarithmic, for whole numbers from 1."""
+    return {"title": title, **_log_axis(max(1, round(low)), max(1, round(high)), _DECADES, _count_tick)}
+
+
+def whole_axis(title: str, high: float) -> dict[str, Any]:
+    """Plotly would put ticks between the numbers of a short axis."""
+    return {"title": title, "tickformat": ",d", **({"tick0": 0, "dtick": 1} if high <= _MOST_TICKS else {})}
+
+
 def time_axis(title: str, *values_ms: pl.Series) -> dict[str, Any]:
     """For milliseconds. Agents' times often span orders of magnitude, and then the axis is logarithmic."""
-    positive = pl.concat(values_ms).cast(pl.Float64).drop_nulls().to_numpy()
-    positive = positive[positive > 0]
-    if not positive.size:
-        return {"title": f"{title} (ms)"}
-    low, high = positive.min(), positive.max()
-    if high < _LOG_FROM_RATIO * low:
-        ticks = np.linspace(low, high, 3 if high > low else 1)
-        return {"title": title, "tickvals": ticks, "ticktext": [format_ms(tick) for tick in ticks]}
-    return {"title": title, "type": "log", "tickvals": list(_LOG_TICKS_MS), "ticktext": list(_LOG_TICKS_MS.values())}
+    known = np.concatenate([values.cast(pl.Float64).drop_nulls().to_numpy() for values in values_ms])
+    if not (positive := known[known > 0]).size:
+        return {"title": title, "tickvals": [0], "ticktext": ["0 ms"]}
+    if positive.max() >= _LOG_FROM_RATIO * positive.min():
+        return {"title": title, **_log_axis(positive.min(), positive.max(), _TIME_DECADES_MS, _time_tick)}
+    named = {format_ms(tick): tick for tick in np.linspace(known.min(), known.max(), 3)}
+    return {"title": title, "tickvals": list(named.values()), "ticktext": list(named)}
 
 
-def distribution(values: pl.Series, name: str, color: str, **options: Any) -> go.Scatter:
+def distribution(values: pl.Series, name: str, color: str, show: Callable[[float], str] = format_ms) -> go.Scatter:
     """A cumulative curve, with the same few points whatever the number of values."""
     shares = np.linspace(0, 1, _CURVE_POINTS + 1)
     known = values.drop_nulls().to_numpy()
+    points = np.quantile(known, shares) if known.size else shares[:0]
+    texts = (f"{name}<br>{share:.1%} at or below {show(point)}" for share, point in zip(shares, points, strict=False))
+    return go.Scatter(x=points, y=shares, name=name, mode="lines", line_color=color, **hover(texts))
+
+
+def over_time(
+    at_s: Iterable[float], values: Iterable[float | None], unit_s: float, name: str, show: Callable[[float], str]
+) -> go.Scatter:
+    """A line whose hover says what it is, with its unit, and when."""
+    known = [(when_s, value) for when_s, value in zip(at_s, values, strict=True) if value is not None]
     return go.Scatter(
-        x=np.quantile(known, shares) if known.size else [],
-        y=shares,
+        x=np.array([when_s / unit_s for when_s, _ in known], np.float32),
+        y=np.array([value for _, value in known], np.float32),
         name=name,
-        mode="lines",
-        line_color=color,
-        hovertemplate="%{y:.1%} within %{x:,.4~r} ms",
-        **options,
+        mode="lines" if len(known) > 1 else "markers",
+        **hover(f"{name}: {show(value)}<br>at {format_duration(when_s)}" for when_s, value in known),
     )
 
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from pathlib import Path
 
 import polars as pl
@@ -78,6 +79,42 @@ def test_aiperf_files_keep_its_definitions():
         54,
         10,
     )
+
+
+def test_aiperf_sessions_of_two_plays_stay_apart_and_requests_are_numbered_as_issued():
+    rows = [
+        line
+        for play in ("p", "q")
+        for line in (
+            row(f"{play}0", play=play, session="root"),
+            row(f"{play}1", edge(f"{play}0", 5, "spawn"), play=play, session="child"),
+            row(f"{play}2", edge(f"{play}0", 9), play=play, session="root"),
+        )
+    ]
+    folder = dagreplay.export(dagreplay.simulate(write_trace(*rows), "run", server="fixed"), "aiperf")
+    lines = [line["metadata"] for line in read_lines(folder / "profile_export.jsonl")]
+    by_id = {line["x_request_id"]: line for line in lines}
+    assert len({line["x_correlation_id"] for line in lines}) == len({line["conversation_id"] for line in lines}) == 4
+    for play in ("p", "q"):
+        root, child, later = (by_id[f"{play}{n}"] for n in range(3))
+        own = root["x_correlation_id"]
+        assert (later["x_correlation_id"], child["parent_correlation_id"], child["root_correlation_id"]) == (own,) * 3
+    assert [line["session_num"] for line in sorted(lines, key=lambda line: line["credit_issued_ns"])] == [*range(6)]
+
+
+def test_a_report_takes_any_number_of_runs(cli):
+    names = [f"run{ttft_ms}" for ttft_ms in (20, 10, 30, 40)]
+    for name in names:
+        dagreplay.simulate(FIXTURE, name, server="fixed", settings={"ttft_ms": int(name[3:])})
+    page = Path(cli("report", *names).out.strip())
+    assert page == Path("run40/comparison.html")
+    text = page.read_text(encoding="utf-8")
+    row_of_ttft = text[text.index(">TTFT p90<") :].partition("</tr>")[0]
+    assert re.findall(r"([-+][\d.]+%) <mark[^>]*>(\w+)", row_of_ttft) == [
+        ("-50.0%", "better"),
+        ("+50.0%", "worse"),
+        ("+100.0%", "worse"),
+    ]
 
 
 def test_the_demo_verifies_both_runs_and_ends_with_a_report(cli):

@@ -1,0 +1,180 @@
+"""How far a change between two runs could be chance.
+
+Requests that are close in time share a queue and a machine's bad moments, so they are not independent samples. Each
+run is cut into stretches of time, and whole stretches are drawn again with replacement: a block bootstrap. Both runs
+get the same draws, and a request is in the same stretch in both, so that a trace's own variety is not taken for noise.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from dagreplay.analysis.window import measured_records, measured_values, window_s
+from dagreplay.runs.request_metrics import Floats
+from dagreplay.runs.results import SpreadMetric
+from dagreplay.runs.run import Run
+from dagreplay.runs.summary import METRIC_LABELS
+from graphcore.units import NS_PER_S
+
+Stretches = NDArray[np.int64]
+
+_CONFIDENCE = 0.999
+"""So high because a comparison marks dozens of figures, and a repeat of a run should earn no mark at all."""
+_STRETCHES = 20
+_DRAWS = 400
+_GRID_POINTS = 1000
+_INSTANTS_OF_A_REPLY = 8
+_QUANTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1.0}
+# One measured run cannot show how its machine differs from one minute to the next, so no less than this is claimed.
+_LEAST_SHARE = 0.02
+_LEAST_MS: dict[str, float] = {"itl_ms": 0.1, "lateness_ms": 10, "connect_ms": 10}
+_LEAST_OTHER_MS = 1
+
+
+@attrs.frozen
+class _Draws:
+    values: Floats
+    """The figure, in each draw."""
+    stretches: int
+    """How many stretches say anything of it."""
+
+
+class Noise:
+    """Of the changes from `first` to `second`."""
+
+    def __init__(self, first: Run, second: Run) -> None:
+        self._is_exact = _repeats_exactly(first) and _repeats_exactly(second)
+        self._is_measured = any(run.manifest.mode != "sim" for run in (first, second))
+        self._draws = ({}, {}) if self._is_exact else _paired_draws(first, second)
+
+    def of(self, key: str, a: float, b: float) -> float | None:
+        """As a share of `a`: how far the change's interval reaches towards no change. None if that cannot be told."""
+        if self._is_exact:
+            return 0.0
+        first, second = (draws.get(key) for draws in self._draws)
+        if not (first and second) or (stretches := min(first.stretches, second.stretches)) < 2:
+            return None
+        from scipy.special import stdtrit
+
+        ratio, is_count = b / a, key == "ok_share"
+        with np.errstate(all="ignore"):
+            ratios = second.values / first.values
+            # Times and rates vary by factors. A share can be 0, which has no logarithm.
+            by_factors = not (is_count or (ratios == 0).any())
+            drawn = np.log(ratios) if by_factors else ratios
+        if not (drawn := drawn[np.isfinite(drawn)]).size:
+            return None
+        reach = stdtrit(stretches - 1, (1 + _CONFIDENCE) / 2) * drawn.std() * np.sqrt(stretches / (stretches - 1))
+        if by_factors:
+            reach = ratio * abs(np.expm1(-reach if ratio > 1 else reach))
+        return float(max(reach, _least(key, a) if self._is_measured and not is_count else 0))
+
+
+def _repeats_exactly(run: Run) -> bool:
+    return run.manifest.mode == "sim" and run.manifest.server.get("model") != "random"
+
+
+def _least(key: str, a: float) -> float:
+    metric = key.partition(".")[0]
+    return max(_LEAST_SHARE, _LEAST_MS.get(metric, _LEAST_OTHER_MS) / a if metric in METRIC_LABELS else 0)
+
+
+def _paired_draws(first: Run, second: Run) -> tuple[dict[str, _Draws], dict[str, _Draws]]:
+    count = max(1, min(_STRETCHES, *(measured_records(run)["start_s"].count() for run in (first, second))))
+    weights = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _DRAWS).astype(float)
+    requests = _paired_stretches(measured_records(first), measured_records(second), "request_id", count)
+    plays = _paired_stretches(first.plays, second.plays, "play_id", count)
+    a, b = (dict(_draws(*side, weights)) for side in zip((first, second), requests, plays, strict=True))
+    return a, b
+
+
+def _paired_stretches(first: pl.DataFrame, second: pl.DataFrame, key: str, count: int) -> tuple[Stretches, Stretches]:
+    """Equal shares in order of start. What both runs have goes by its place in the first."""
+    start = pl.col("start_s")
+    own = ((start.rank("ordinal").cast(pl.Int64) - 1) * count // start.count().clip(1)).alias("stretch")
+    a, b = (frame.select(key, own) for frame in (first, second))
+    b = b.join(a.unique(key), on=key, how="left", suffix="_in_a", maintain_order="left")
+    unsent = pl.int_range(pl.len()) % count
+    return (
+        a.select(pl.coalesce("stretch", unsent)).to_series().to_numpy(),
+        b.select(pl.coalesce("stretch_in_a", "stretch", unsent)).to_series().to_numpy(),
+    )
+
+
+def _draws(run: Run, requests: Stretches, plays: Stretches, weights: Floats) -> Iterator[tuple[str, _Draws]]:
+    for metric in METRIC_LABELS:
+        yield from _spread_draws(run, metric, plays if metric == "play_time_ms" else requests, weights)
+    records = measured_records(run)
+    ok, cached, prompt = pl.col("status") == "ok", pl.col("usage_cached_tokens"), pl.col("usage_prompt_tokens")
+    shares = {
+        "ok_share": (ok, pl.col("status") != "cancelled"),
+        "cache_reuse": (pl.when(ok).then(cached), pl.when(ok & cached.is_not_null()).then(prompt)),
+    }
+    for key, (part, whole) in shares.items():
+        parts, wholes = records.select(part=part, whole=whole).cast(pl.Float64).fill_null(0).to_numpy().T
+        yield key, _share_draws(parts, wholes, requests, weights)
+    start_s, end_s = window_s(run)
+    windows = {"": (start_s, end_s)}
+    if busy := run.metrics["all_lanes_busy"]:
+        windows["all_lanes_busy."] = (start_s, start_s + busy["duration_s"])
+    for key, (at_s, amounts) in _arrivals(run).items():
+        for prefix, window in windows.items():
+            if durations := _duration_draws(at_s, amounts, window, weights):
+                yield prefix + key, attrs.evolve(durations, values=1 / durations.values)
+                if prefix + key == "requests_per_s":
+                    yield "duration_s", durations
+
+
+def _share_draws(parts: Floats, wholes: Floats, stretches: Stretches, weights: Floats) -> _Draws:
+    part, whole = (np.bincount(stretches, amounts, weights.shape[1]) for amounts in (parts, wholes))
+    with np.errstate(all="ignore"):
+        return _Draws((weights @ part) / (weights @ whole), int(np.count_nonzero(whole)))
+
+
+def _spread_draws(
+    run: Run, metric: SpreadMetric, stretches: Stretches, weights: Floats
+) -> Iterator[tuple[str, _Draws]]:
+    values = measured_values(run, metric).cast(pl.Float64).to_numpy()
+    known = ~np.isnan(values)
+    if not known.any():
+        return
+    values, stretches = values[known], stretches[known]
+    yield f"{metric}.mean", (mean := _share_draws(values, np.ones(values.size), stretches, weights))
+    # Counting up to a grid of the values, densest in the tail, makes a draw as cheap for a million requests as for few.
+    ranks = np.concatenate([np.linspace(1, values.size, _GRID_POINTS), np.geomspace(1, values.size, _GRID_POINTS)])
+    grid = np.unique(np.sort(values)[-ranks.round().astype(int)])
+    up_to = [np.searchsorted(np.sort(values[stretches == n]), grid, "right") for n in range(weights.shape[1])]
+    counts = weights @ np.array(up_to)
+    for name, share in _QUANTILES.items():
+        drawn = grid[(counts >= share * counts[:, -1:]).argmax(axis=1)]
+        yield f"{metric}.{name}", _Draws(np.where(counts[:, -1] > 0, drawn, np.nan), mean.stretches)
+
+
+def _arrivals(run: Run) -> dict[str, tuple[Floats, Floats]]:
+    """For each rate, when what it counts arrived, and how much did."""
+
+    def seconds(event: str) -> pl.Expr:
+        return ((pl.col(f"{event}_perf_ns") - run.manifest.origin_perf_ns) / NS_PER_S).fill_null(pl.col("end_s"))
+
+    tokens = pl.col("usage_prompt_tokens", "usage_completion_tokens").fill_null(0).cast(pl.Float64)
+    good = run.records.lazy().filter(status="ok").select(tokens, "end_s", seconds("first_token"), seconds("last_token"))
+    prompt, output, end_s, first_s, last_s = good.collect().to_numpy().T
+    instants_s = np.linspace(first_s, last_s, _INSTANTS_OF_A_REPLY).ravel()
+    return {
+        "requests_per_s": (end_s, np.ones(end_s.size)),
+        "input_tokens_per_s": (first_s, prompt),
+        "output_tokens_per_s": (instants_s, np.tile(output, _INSTANTS_OF_A_REPLY)),
+    }
+
+
+def _duration_draws(at_s: Floats, amounts: Floats, window: tuple[float, float], weights: Floats) -> _Draws | None:
+    """Here a stretch is an equal share of the work, and what varies is how long it took."""
+    done, edges_s = np.histogram(at_s, _GRID_POINTS, window, weights=amounts)
+    if not done.sum() or window[1] <= window[0]:
+        return None
+    count = weights.shape[1]
+    ends_s = np.interp(np.arange(1, count) / count, np.cumsum(done) / done.sum(), edges_s[1:])
+    return _Draws(weights @ np.diff([window[0], *ends_s, window[1]]), count)

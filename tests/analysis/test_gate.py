@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+import dagreplay
+from tests.support.traces import FIXTURE, synthetic
+
+
+def simulated(out, trace=FIXTURE, server="fixed", **settings):
+    return dagreplay.simulate(trace, out, server=server, settings=settings, lanes=2, time_scale=0)
+
+
+@pytest.mark.parametrize(
+    ("rules", "code"),
+    [
+        (["ttft_ms.p90>10%"], 1),
+        (["ttft_ms.p90 > 50%"], 0),
+        (["ttft_ms.p90>49.9%"], 1),
+        (["itl_ms.mean>0%"], 0),
+        (["itl_ms.mean>0%", "output_tokens_per_s>5%"], 1),
+        (["output_tokens_per_s<-5%"], 1),
+        (["output_tokens_per_s>20%"], 0),
+        ([], 0),
+    ],
+)
+def test_a_limit_fails_only_what_got_worse_by_more(cli, rules, code):
+    simulated("a"), simulated("b", ttft_ms=30)
+    flags = [part for rule in rules for part in ("--fail-if", rule)]
+    result = cli("compare", "a", "b", *flags)
+    assert (result.code, "REGRESSION" in result.out) == (code, bool(code))
+    assert cli("compare", "b", "a", *flags).code == 0
+
+
+@pytest.mark.parametrize(
+    ("rule", "said"),
+    [
+        ("ttft_ms.p90", "in quotes"),
+        ("ttft_ms.p90>10", "percentage"),
+        ("ttft_ms>10%", "Did you mean ttft_ms.p90?"),
+        ("ttft_ms.p90<-10%", "no regression"),
+        ("connect_ms.p90>10%", "a has no connection set-up"),
+    ],
+)
+def test_a_rule_that_could_never_fail_is_refused(cli, rule, said):
+    simulated("a")
+    result = cli("compare", "a", "a", "--fail-if", rule)
+    assert (result.code, said in result.err) == (2, True)
+
+
+def test_chance_is_never_marked_and_a_slowdown_always_is():
+    trace = synthetic("chains --plays 20 --turns 50")
+    baseline = simulated("base", trace, "random", seed=0)
+    for seed in range(1, 6):
+        repeat = dagreplay.compare(baseline, simulated(f"same{seed}", trace, "random", seed=seed))
+        assert {change["mark"] for change in repeat.metrics.values()} <= {"unclear", "same", None}
+        slower = simulated(f"slow{seed}", trace, "random", seed=seed, itl_ms=11.5, ttft_ms=23)
+        result = dagreplay.compare(baseline, slower, fail_if="itl_ms.p90>10%")
+        marks = {result.metrics[key]["mark"] for key in ("itl_ms.p90", "ttft_ms.mean", "output_tokens_per_s")}
+        assert (result.exit_code, marks) == (1, {"worse"})
+        assert dagreplay.compare(slower, baseline).metrics["requests_per_s"]["mark"] == "better"
+
+
+def test_a_change_within_the_noise_does_not_fail_the_gate_and_says_so(cli):
+    for seed, name in enumerate("ab", 1):
+        simulated(name, server="random", seed=seed, ttft_spread=2)
+    worse, better = sorted("ab", key=lambda name: -dagreplay.load_run(name).metrics["ttft_ms"]["p90"])
+    result = cli("compare", better, worse, "--fail-if", "ttft_ms.p90>1%", "--json")
+    gate = json.loads(result.out)["gate"]
+    assert (result.code, gate["checks"][0]["result"], gate["verdict"][:7]) == (0, "unclear", "UNCLEAR")
+
+
+def test_failing_requests_is_no_way_to_look_faster():
+    trace = synthetic("chains --plays 40 --turns 5")
+    whole = simulated("a", trace, "random")
+    failing = simulated("b", trace, "random", error_rate=0.05, itl_ms=5)
+    result = dagreplay.compare(whole, failing, fail_if="itl_ms.p50>10%")
+    assert (result.exit_code, result.metrics["itl_ms.p50"]["mark"]) == (1, "unclear")
+    assert "B: Latency metrics leave out" in repr(result)
+    codes = [dagreplay.compare(whole, failing, fail_if=f"ok_share>{n}%").exit_code for n in (1, 50)]
+    assert codes == [1, 0]
+
+
+def test_a_metric_that_the_second_run_lacks_breaks_its_limit():
+    recorded = simulated("b", server="recorded", stand_in_ms=1)
+    assert dagreplay.compare(simulated("a"), recorded, fail_if=["ttft_ms.p50>10%"]).exit_code == 1
+
+
+def test_settings_are_printed_as_words(cli):
+    simulated("a")
+    dagreplay.simulate(FIXTURE, "b", server="fixed", settings={"ttft_ms": 1500}, time_scale=0)
+    shown = cli("compare", "a", "b").out
+    assert "lanes: 2 in A, not set in B" in shown
+    assert "server TTFT: 20 ms in A, 1,500 ms in B" in shown
