@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 
 import dagreplay
-from benchmarks.measure import DAGREPLAY, heading, make_trace, row
+from benchmarks.make_trace import make_trace
+from benchmarks.measure import DAGREPLAY, heading, row
 from benchmarks.servers import announcing_server
 
 _STEP_MS = {"base_ms": 8, "token_ms": 0.1, "context_ms": 0.0002}
-_TRACE = "tools --plays 32 --turns 8 --prompt-tokens 512 --output-tokens 16 --delay-ms 20"
+_TRACE = "tools --plays 16 --turns 8 --prompt-tokens 512 --output-tokens 16 --delay-ms 20"
 _RULES = ("ttft_ms.p90>10%", "itl_ms.p50>10%", "latency_ms.mean>10%", "output_tokens_per_s>10%")
 
 

@@ -26,6 +26,7 @@ _CONFIDENCE = 0.999
 _STRETCHES = 20
 _DRAWS = 400
 _GRID_POINTS = 1000
+_FEW_VALUES = 3
 _INSTANTS_OF_A_REPLY = 8
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1.0}
 # One measured run cannot show how its machine differs from one minute to the next, so no less than this is claimed.
@@ -40,6 +41,8 @@ class _Draws:
     """The figure, in each draw."""
     stretches: int
     """How many stretches say anything of it."""
+    is_extreme: bool = False
+    """It rests on the largest few values. No draw can exceed those, so the draws show only half of its range."""
 
 
 class Noise:
@@ -68,6 +71,7 @@ class Noise:
         if not (drawn := drawn[np.isfinite(drawn)]).size:
             return None
         reach = stdtrit(stretches - 1, (1 + _CONFIDENCE) / 2) * drawn.std() * np.sqrt(stretches / (stretches - 1))
+        reach *= 2 if first.is_extreme or second.is_extreme else 1
         if by_factors:
             reach = ratio * abs(np.expm1(-reach if ratio > 1 else reach))
         return float(max(reach, _least(key, a) if self._is_measured and not is_count else 0))
@@ -150,7 +154,8 @@ def _spread_draws(
     counts = weights @ np.array(up_to)
     for name, share in _QUANTILES.items():
         drawn = grid[(counts >= share * counts[:, -1:]).argmax(axis=1)]
-        yield f"{metric}.{name}", _Draws(np.where(counts[:, -1] > 0, drawn, np.nan), mean.stretches)
+        is_extreme = values.size * (1 - share) < _FEW_VALUES
+        yield f"{metric}.{name}", _Draws(np.where(counts[:, -1] > 0, drawn, np.nan), mean.stretches, is_extreme)
 
 
 def _arrivals(run: Run) -> dict[str, tuple[Floats, Floats]]:
