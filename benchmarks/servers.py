@@ -1,13 +1,14 @@
 """Starts and stops the loopback servers that benchmarks and tests run against."""
 
 import json
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -77,22 +78,32 @@ def llama_server(program: str, model: str, *, slots: int = 4, slot_tokens: int =
     url = f"http://127.0.0.1:{port}"
     command = [program, "-m", model, "-a", "smol", "--host", "127.0.0.1", "--port", port, "-t", 1]
     command += ["-np", slots, "-c", slots * slot_tokens, "--cache-ram", 0, "--no-ui", "--offline"]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with polled_server(command, lambda: fetch(f"{url}/health") is not None):
+        yield url
+
+
+@contextmanager
+def polled_server(
+    command: Sequence[object], is_ready: Callable[[], bool], env: Mapping[str, str] | None = None
+) -> Iterator[None]:
+    """A process that does not announce itself, so it is asked until it is ready."""
+    arguments = list(map(str, command))
+    with tempfile.TemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log, env=env) as process:
         try:
             give_up_s = time.monotonic() + _START_TIMEOUT_S
-            while not _is_healthy(url):
+            while not is_ready():
                 if process.poll() is not None or time.monotonic() > give_up_s:
-                    raise RuntimeError(f"llama-server did not start: {command}")
+                    log.seek(0)
+                    last_words = log.read()[-2000:].decode(errors="replace")
+                    raise RuntimeError(f"This did not start: {shlex.join(arguments)}\n{last_words}")
                 time.sleep(0.1)
-            yield url
+            yield
         finally:
-            process.kill()  # It can ignore SIGTERM for many seconds during a prefill.
+            process.kill()  # llama-server can ignore SIGTERM for many seconds during a prefill.
 
 
-def _is_healthy(url: str) -> bool:
-    with (
-        suppress(OSError),
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=2),
-    ):
-        return True
-    return False
+def fetch(url: str) -> bytes | None:
+    """The body, or None if the server is not there or refuses."""
+    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=2) as reply:
+        return bytes(reply.read())
+    return None

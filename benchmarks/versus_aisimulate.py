@@ -39,29 +39,39 @@ def ours(work: Work, folder: Path, runs: int, *options: object) -> Cost:
     return median_cost([*command, *lanes, *options], runs)
 
 
-def theirs(work: Work, folder: Path, runs: int, python: str) -> Cost:
-    workers = {
-        "parallelism": {"replicas": 8},
-        "kv_cache": {"block_size": 64, "capacity": {"type": "fixed", "blocks": work.blocks}},
+def peer_workers(replicas: int, blocks: int) -> dict[str, object]:
+    return {
+        "parallelism": {"replicas": replicas},
+        "scheduler": {"max_sequences": 256},
+        "kv_cache": {"block_size": 64, "capacity": {"type": "fixed", "blocks": blocks}},
         "timing": {"type": "fixed", "prefill_ms": 20.0, "decode_ms": 10.0},
     }
+
+
+def peer_command(
+    python: str, folder: Path, trace: Path, source: dict[str, object], lanes: int | None, engine: dict[str, object]
+) -> list[object]:
+    """It writes theirs.jsonl in the folder."""
     config = {
         "traffic": {
-            "source": {"type": "trace", "paths": [str(work.trace)], **work.peer_source},
-            "load": {"type": "trace_timestamps", **({"agentic_lanes": work.lanes} if work.lanes else {})},
+            "source": {"type": "trace", "paths": [str(trace)], **source},
+            "load": {"type": "trace_timestamps", **({"agentic_lanes": lanes} if lanes else {})},
         },
         "engine": {
-            "mode": "aggregated",
             "model": "meta-llama/Meta-Llama-3.1-8B",
             "hardware": "h100_sxm",
             "backend": "vllm",
             "context_length": 1_048_576,
-            "workers": {"aggregated": workers},
+            **engine,
         },
     }
     (folder / "config.json").write_text(json.dumps(config))
-    runner = Path(__file__).with_name("aisimulate_runner.py")
-    return median_cost([python, runner, folder / "config.json", folder / "theirs.jsonl"], runs)
+    return [python, Path(__file__).with_name("aisimulate_runner.py"), folder / "config.json", folder / "theirs.jsonl"]
+
+
+def theirs(work: Work, folder: Path, runs: int, python: str) -> Cost:
+    engine: dict[str, object] = {"mode": "aggregated", "workers": {"aggregated": peer_workers(8, work.blocks)}}
+    return median_cost(peer_command(python, folder, work.trace, work.peer_source, work.lanes, engine), runs)
 
 
 def _count_lines(path: Path) -> int:
