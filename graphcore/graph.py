@@ -140,6 +140,15 @@ class Graph:
         return {request.id: index for index, request in enumerate(self.requests)}
 
     @cached_property
+    def copy_separator(self) -> str:
+        """Stands between a copy's number and an id. No id holds it, so a copy of a copy never takes an id twice."""
+        names = "\n".join([*(play.id for play in self.plays), *(request.id for request in self.requests)])
+        separator = "~"
+        while separator in names:
+            separator += "~"
+        return separator
+
+    @cached_property
     def parent_sessions(self) -> dict[tuple[str, str], str]:
         """For each child, as its play and session, the session that spawned it."""
         parents: dict[tuple[str, str], str] = {}

@@ -8,6 +8,7 @@ from graphcore.graph import Request
 
 Status = Literal["ok", "error", "timeout", "cancelled", "skipped", "unreplayable"]
 Gate = Literal["admission", "backoff", "floor", "dispatch", "completion"]
+Phase = Literal["warmup", "measured", "drain"]
 
 FAILURES: frozenset[Status] = frozenset({"error", "timeout"})
 LEAD_GATES: tuple[Gate, ...] = ("admission", "backoff")
@@ -39,6 +40,7 @@ class Record(Struct, gc=False):
     length_mismatch: bool | None = None
     replica: int | None = None
     parent_truncated: bool | None = None
+    phase: Phase | None = None
     # Only a live run knows these.
     body_sha256: str | None = None
     http_status: int | None = None

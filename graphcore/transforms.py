@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from itertools import islice
 from typing import Any, Literal
 
 import attrs
 from msgspec.structs import replace
 
 from graphcore.child_waits import without_child_waits
+from graphcore.copies import prefix_of, renamed_play
 from graphcore.declaring import declared
+from graphcore.draws import shuffled, uniforms
 from graphcore.errors import InputError, require_amount, require_amount_or_zero, require_count
 from graphcore.graph import Graph, Play, Request, make_play
 from graphcore.idle import cap_idle
 from graphcore.limits import MAX_REQUESTS, MAX_TIME_NS, MAX_TOKENS
 from graphcore.narrowing import only
+from graphcore.options import seed_option
 from graphcore.prefix_tree import join_trees
 from graphcore.replies import with_repeated_replies, without_repeated_replies
 from graphcore.tree_builder import resample
@@ -34,6 +38,8 @@ class TraceOptions:
         "Keep one play; or one request and all that depend on it; or one session and those that it spawned."
     )
     plays: int | None = declared("Keep the first N plays.", check=require_count)
+    sample: int | None = declared("Keep N plays, chosen at random.", check=require_count)
+    seed: int | None = seed_option()
     token_scale: float | None = declared(
         "Scale prompt and output lengths, keeping the shape of prefix sharing.", check=require_amount
     )
@@ -67,7 +73,8 @@ def combined(steps: Sequence[TraceOptions]) -> TraceOptions:
 
     return TraceOptions(
         only=merged("only", lambda names: names[-1]),
-        **{name: merged(name, min) for name in ("plays", "max_context", "max_idle_s")},
+        seed=next((step.seed for step in reversed(steps) if step.sample), None),
+        **{name: merged(name, min) for name in ("plays", "sample", "max_context", "max_idle_s")},
         **{name: merged(name, math.prod) for name in ("token_scale", "time_scale", "repeat")},
         cached_replies=next((s.cached_replies for s in reversed(steps) if s.cached_replies != "auto"), "auto"),
         floors="roots" if any(step.floors == "roots" for step in steps) else "all",
@@ -80,7 +87,10 @@ def apply_options(graph: Graph, options: TraceOptions) -> tuple[Graph, list[str]
     if options.only is not None:
         graph = only(graph, options.only)
     if options.plays is not None:
-        graph = _first_plays(graph, options.plays)
+        graph = _kept_plays(graph, range(len(graph.plays))[: options.plays])
+    if options.sample is not None:
+        drawn = shuffled(len(graph.plays), uniforms(options.seed or 0, "sample"))
+        graph = _kept_plays(graph, sorted(islice(drawn, options.sample)))
     if options.token_scale not in (None, 1):
         graph = _scale_tokens(graph, Fraction(str(options.token_scale)))
     if options.max_context is not None:
@@ -112,9 +122,10 @@ def _multiplier(scale: Fraction) -> Callable[[int], int]:
     return lambda value: (2 * value * numerator + denominator) // (2 * denominator)
 
 
-def _first_plays(graph: Graph, count: int) -> Graph:
-    plays = graph.plays[:count]
-    return attrs.evolve(graph, plays=plays, prompts=graph.prompts.select(range(graph.first_index[len(plays)])))
+def _kept_plays(graph: Graph, numbers: Sequence[int]) -> Graph:
+    indexes = [index for number in numbers for index in range(*graph.first_index[number : number + 2])]
+    plays = tuple(graph.plays[number] for number in numbers)
+    return attrs.evolve(graph, plays=plays, prompts=graph.prompts.select(indexes))
 
 
 def _scale_tokens(graph: Graph, scale: Fraction) -> Graph:
@@ -189,24 +200,7 @@ def _scale_time(graph: Graph, scale: Fraction) -> Graph:
 def _repeat(graph: Graph, copies: int) -> Graph:
     if copies * len(graph.requests) > MAX_REQUESTS:
         raise InputError(f"{option('repeat', copies)} makes more than {MAX_REQUESTS:,} requests. Use fewer copies.")
-    names = [*(play.id for play in graph.plays), *(request.id for request in graph.requests)]
-    separator = "~"
-    while any(separator in name for name in names):  # A copy of a copy must not take an id twice.
-        separator += "~"
-    prefixes = [f"{copy}{separator}" for copy in range(1, copies)]
-    plays = (*graph.plays, *(_renamed(play, prefix) for prefix in prefixes for play in graph.plays))
+    prefixes = [prefix_of(graph, copy) for copy in range(1, copies)]
+    plays = (*graph.plays, *(renamed_play(play, prefix) for prefix in prefixes for play in graph.plays))
     trees = [graph.prompts, *map(graph.prompts.with_scope_prefix, prefixes)]
     return attrs.evolve(graph, plays=plays, prompts=join_trees(trees))
-
-
-def _renamed(play: Play, prefix: str) -> Play:
-    requests = tuple(
-        replace(
-            request,
-            id=prefix + request.id,
-            session_id=prefix + request.session_id,
-            edges=tuple([replace(edge, parent=prefix + edge.parent) for edge in request.edges]),
-        )
-        for request in play.requests
-    )
-    return Play(prefix + play.id, requests, play.lead_row)

@@ -4,6 +4,7 @@ import hashlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
+from graphcore.copies import Marks
 from graphcore.graph import Graph
 from live.words import TOKEN_BYTES
 
@@ -43,23 +44,25 @@ class BodyStore:
         self._ready: dict[int, tuple[bytes, Digest]] = {}
         self._undigested: deque[tuple[Digest, int]] = deque()
         self._undigested_bytes = 0
-        self._gone = bytearray(len(graph.requests))
+        self._size = len(graph.requests)
+        self.gone = Marks(self._size)
 
-    def expect(self, index: int) -> None:
+    def expect(self, serial: int) -> None:
+        copy, index = divmod(serial, self._size)
         request = self._requests[index]
-        if self._gone[index] or index in self._ready:
+        if self.gone.has(copy, index) or serial in self._ready:
             return
         if not (request.frozen and request.frozen.unreplayable):
-            self._expected[index] = None
+            self._expected[serial] = None
 
-    def take(self, index: int) -> tuple[bytes, Digest]:
+    def take(self, serial: int) -> tuple[bytes, Digest]:
         """The body, built now if it was not ready."""
-        return self.forget(index) or self._assembled(list(self._pieces(index)))
+        return self.forget(serial) or self._assembled(list(self._pieces(serial)))
 
-    def forget(self, index: int) -> tuple[bytes, Digest] | None:
-        self._gone[index] = True
-        self._expected.pop(index, None)
-        if ready := self._ready.pop(index, None):
+    def forget(self, serial: int) -> tuple[bytes, Digest] | None:
+        self.gone.mark(*divmod(serial, self._size))
+        self._expected.pop(serial, None)
+        if ready := self._ready.pop(serial, None):
             self._spare_bytes += len(ready[0])
         return ready
 
@@ -69,20 +72,20 @@ class BodyStore:
 
     def work(self) -> None:
         """Does one slice."""
-        index = self._next_to_build()
-        if index is None:
+        serial = self._next_to_build()
+        if serial is None:
             if self._undigested:
                 self._digest_oldest(_DIGEST_SLICE_BYTES)
             return
-        if self._building is None or self._building[0] != index:
-            self._building = (index, self._pieces(index), [])
+        if self._building is None or self._building[0] != serial:
+            self._building = (serial, self._pieces(serial), [])
         _, pieces, built = self._building
         if (piece := next(pieces, None)) is not None:
             built.append(piece)
             return
         self._building = None
-        del self._expected[index]
-        ready = self._ready[index] = self._assembled(built)
+        del self._expected[serial]
+        ready = self._ready[serial] = self._assembled(built)
         self._spare_bytes -= len(ready[0])
 
     def _digest_oldest(self, most_bytes: int) -> None:
@@ -93,9 +96,10 @@ class BodyStore:
             self._undigested_bytes -= size
 
     def _next_to_build(self) -> int | None:
-        index = next(iter(self._expected), None)
-        fits = index is not None and self._requests[index].input_length * TOKEN_BYTES <= self._spare_bytes
-        return index if fits else None
+        serial = next(iter(self._expected), None)
+        if serial is None or self._requests[serial % self._size].input_length * TOKEN_BYTES > self._spare_bytes:
+            return None
+        return serial
 
     def _assembled(self, pieces: list[bytes]) -> tuple[bytes, Digest]:
         body = b"".join(pieces)

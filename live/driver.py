@@ -6,7 +6,7 @@ All else (building bodies, digests, records, garbage) waits for a gap between de
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import islice
@@ -40,23 +40,24 @@ _DEMAND_COUNTED_TO = 1024
 class Driver:
     """Call `run` inside `prepared`, on one event loop."""
 
-    def __init__(self, job: Job, recorder: Recorder, expected_plays: Sequence[int]) -> None:
-        live = job.plan.options
+    def __init__(self, job: Job, recorder: Recorder, expected: Iterable[Admission], first_target: int = 0) -> None:
+        live, graph = job.plan.options, job.load.graph
+        self._size = len(graph.requests)
         half_budget_bytes = int(live.body_budget_mb * 2**20 / live.workers) // 2
         self._job, self._recorder = job, recorder
-        self._maker = RequestMaker(job, half_budget_bytes, first_target=expected_plays[0])
-        self._bodies = BodyStore(job.graph, self._maker.body_pieces, half_budget_bytes)
+        self._maker = RequestMaker(job, half_budget_bytes, first_target)
+        self._bodies = BodyStore(graph, self._maker.body_pieces, half_budget_bytes)
         self._redactor = make_redactor(live)
         self._urls = [{kind: target.address.at(path) for kind, path in PATHS.items()} for target in job.plan.targets]
         self._loop = asyncio.get_running_loop()
         self._alarm = Alarm(self._start_due)
         self._gaps = Gaps(self._alarm)
-        self._prefetcher = Prefetcher(job.graph, self._bodies, self._gaps, expected_plays)
+        self._prefetcher = Prefetcher(graph, self._bodies, self._gaps, expected)
         self._stalls = StallWatch()
         self._limits = TimeLimits(live, self._stalls)
         self.outbox = Outbox(recorder, self._stalls)
         self._over: asyncio.Future[None] = self._loop.create_future()
-        self._exchanges: dict[int, Exchange] = {}
+        self._exchanges: dict[int, Exchange] = {}  # By serial.
 
     @asynccontextmanager
     async def prepared(self, at_once: int) -> AsyncIterator[None]:
@@ -72,10 +73,12 @@ class Driver:
 
     async def run(self, origin_ns: int, plays: PlaySource, *, until_told: bool = False) -> Ending:
         """Runs until the plays have drained or, with `until_told`, until `finish` or a cut-off."""
-        job, duration_s = self._job, self._job.options.duration_s
+        load, duration_s = self._job.load, self._job.load.options.cut_off_s
         self._until_told = until_told
         self._cut_off_ns = NEVER_NS if duration_s is None else origin_ns + s_to_ns(duration_s)
-        self._engine = Engine(job.graph, plays, self._take_record, job.options.on_error, self._stamp_progress)
+        self._engine = Engine(
+            load.graph, plays, self._take_record, load.options.on_error, self._stamp_progress, self._forget
+        )
         self._loop.set_exception_handler(self._on_loop_error)
         for number, connections in enumerate(self._connections):
             connections.demand = partial(self._demand, number)
@@ -89,9 +92,9 @@ class Driver:
         self.outbox.flush()
         return attrs.evolve(self._engine.ending(), client_stall_ns=self._stalls.total_ns)
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, admissions: Sequence[Admission]) -> None:
         if not self._over.done():
-            self._engine.admit(admission)
+            self._engine.admit(admissions)
             self._start_due()
 
     def cut_off(self, reason: str, *, planned: bool = False) -> None:
@@ -113,40 +116,41 @@ class Driver:
             if (release := engine.take(now_ns)) is None:
                 break
             exchange = Exchange(release.record, self._maker.reply_reader(release.request))
-            exchange.task = self._loop.create_task(self._send(release, exchange))
-            self._exchanges[release.index] = exchange
+            serial = release.copy * self._size + release.index
+            exchange.task = self._loop.create_task(self._send(serial, release, exchange))
+            self._exchanges[serial] = exchange
             self._gaps.last_start_ns = now_ns
         if engine.unclosed_plays or (self._until_told and not engine.ending().cut_off):
             self._alarm.ring_by(min(engine.next_due_ns() or NEVER_NS, self._cut_off_ns))
         else:
             self.finish()
 
-    async def _send(self, release: Release, exchange: Exchange) -> None:
-        index, request = release.index, release.request
+    async def _send(self, serial: int, release: Release, exchange: Exchange) -> None:
+        request = release.request
         try:
-            body, self.outbox.digests[index] = self._bodies.take(index)
-            number = self._maker.target_number(index)
+            body, self.outbox.digests[serial] = self._bodies.take(serial)
+            number = self._maker.target_number(serial)
             url = self._urls[number][request.frozen.endpoint if request.frozen else self._job.plan.options.endpoint]
             headers = self._maker.headers(release)
             if self._engine.may_send(request.id):
                 release.record.replica = number
-                self._loop.call_soon(self._tell_dispatch, release)
+                self._loop.call_soon(self._tell_dispatch, serial, release)
                 await exchange.send(self._connections[number], url, body, headers, self._redactor)
-                self._tell_end(release, exchange)
+                self._tell_end(serial, release, exchange)
             else:
-                del self._exchanges[index]
+                del self._exchanges[serial]
             self._start_due()
         except Exception as error:
             self._fail(error)
 
-    def _tell_dispatch(self, release: Release) -> None:
+    def _tell_dispatch(self, serial: int, release: Release) -> None:
         record = release.record
-        if release.index in self._exchanges and record.start_perf_ns is not None:
+        if serial in self._exchanges and record.start_perf_ns is not None:
             self._engine.dispatched(record.request_id, record.start_perf_ns)
             self._alarm.ring_by(self._engine.next_due_ns() or NEVER_NS)
             self._prefetcher.after_dispatch(release, self._engine, len(self._exchanges))
 
-    def _tell_end(self, release: Release, exchange: Exchange) -> None:
+    def _tell_end(self, serial: int, release: Release, exchange: Exchange) -> None:
         request, record, live = release.request, release.record, self._job.plan.options
         # It may have passed its time limit since the last round of chores.
         if live.timeout_s and (error := self._limits.exceeded(exchange, exchange.last_byte_ns)):
@@ -156,13 +160,17 @@ class Driver:
             if request.frozen:
                 model = live.served_name(request.model) or request.model
                 self.outbox.replies.append(FrozenReply(release.index, model, exchange.reply.output()))
-        del self._exchanges[release.index]
+        del self._exchanges[serial]
         self._engine.ended(record, perf_counter_ns())
 
-    def _take_record(self, index: int, record: Record) -> None:
+    def _take_record(self, serial: int, record: Record) -> None:
         if record.status != "ok":
-            self._bodies.forget(index)
-        self.outbox.add(index, record)
+            self._bodies.forget(serial)
+        self.outbox.add(serial, record)
+
+    def _forget(self, copy: int) -> None:
+        self._bodies.gone.forget(copy)
+        self._maker.forget(copy)
 
     def _stamp_progress(self) -> None:
         self._stalls.stop()  # Writing out what a cut-off leaves is slow, but nothing is being timed by then.
@@ -172,22 +180,22 @@ class Driver:
 
     def _demand(self, target_number: int, until_ns: int) -> int:
         due = islice(self._engine.due_by(until_ns), _DEMAND_COUNTED_TO)
-        return sum(self._maker.target_number(index) == target_number for index in due)
+        return sum(self._maker.target_number(serial) == target_number for serial in due)
 
     def _do_chores(self, now_ns: int) -> None:
-        for index, exchange in list(self._exchanges.items()):
+        for serial, exchange in list(self._exchanges.items()):
             if not self._over.done() and (error := self._limits.exceeded(exchange, now_ns)):
-                self._time_out(index, exchange, error, now_ns)
+                self._time_out(serial, exchange, error, now_ns)
         self.outbox.flush()
         if reason := self._recorder.stop_reason():
             self.cut_off(reason)
 
-    def _time_out(self, index: int, exchange: Exchange, error: str, now_ns: int) -> None:
+    def _time_out(self, serial: int, exchange: Exchange, error: str, now_ns: int) -> None:
         record = exchange.record
         record.status, record.error, record.end_perf_ns = "timeout", error, now_ns
         exchange.task.cancel()
         exchange.copy_progress()
-        del self._exchanges[index]
+        del self._exchanges[serial]
         self._engine.ended(record, now_ns)
         self._start_due()
 

@@ -4,8 +4,8 @@ from typing import Protocol
 
 import attrs
 
-from graphcore.graph import Graph
-from graphcore.options import ReplayOptions
+from graphcore.admission import Admission
+from graphcore.load import Load
 from graphcore.record import Record
 from live.frozen import FrozenReply
 from live.plan import Plan
@@ -13,7 +13,10 @@ from live.plan import Plan
 
 class Recorder(Protocol):
     def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
-        """Takes finished records, each after its request's index."""
+        """Takes finished records, each after its request's serial."""
+
+    def admitted(self, admission: Admission) -> None:
+        """Takes an admission that is to be logged."""
 
     def stop_reason(self) -> str | None:
         """Why the run should be cut off, if it should."""
@@ -21,6 +24,5 @@ class Recorder(Protocol):
 
 @attrs.frozen
 class Job:
-    graph: Graph
+    load: Load
     plan: Plan
-    options: ReplayOptions

@@ -7,34 +7,48 @@ from typing import IO
 import attrs
 
 from graphcore.admission import Admission, Drained
+from graphcore.options import CutOff
 from graphcore.record import Record
+from graphcore.window import Window
 from live.frozen import FrozenReply
 
-# To a worker go a Job, its Share, Start, then any Admissions, and Stop.
+# To a worker go a Job, its Share, Start, then any Admits, and Stop.
 
 
 @attrs.frozen
 class Share:
-    opening_plays: list[int]
-    at_origin: int
+    number: int
+    opening: list[Admission]
+    """With 0 as the origin."""
 
 
 @attrs.frozen
 class Start:
     origin_ns: int
     opening: list[Admission]
+    window: Window | None
+
+
+@attrs.frozen
+class Admit:
+    admissions: list[Admission]
+    window: Window | None
 
 
 @attrs.frozen
 class Stop:
-    cut_off_reason: str | None
+    cut_off: CutOff | None
 
 
-# From a worker come Ready, then any Results, and an Ending.
+# From a worker come Ready, then any Results, at most one Measured, and an Ending.
 
 
 class Ready:
     pass
+
+
+class Measured:
+    """All that this worker started in the window has ended."""
 
 
 @attrs.frozen

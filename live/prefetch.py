@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 from time import perf_counter_ns
 
+from graphcore.admission import Admission
 from graphcore.engine import Engine, Release
 from graphcore.graph import Graph
 from graphcore.record import LEAD_GATES
@@ -19,17 +20,17 @@ _PREPARE_AT_MOST_NS = 2 * NS_PER_S
 
 
 class Prefetcher:
-    def __init__(self, graph: Graph, bodies: BodyStore, gaps: Gaps, expected_plays: Iterable[int]) -> None:
+    def __init__(self, graph: Graph, bodies: BodyStore, gaps: Gaps, expected: Iterable[Admission]) -> None:
         self._bodies, self._gaps = bodies, gaps
-        self._leads = (graph.first_index[number] + graph.plays[number].lead_row for number in expected_plays)
+        self._leads = (admission.lead_serial(graph) for admission in expected)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
 
     def prepare(self, at_once: int) -> list[int]:
-        """Builds the bodies of the plays that start first. Returns the indexes of those due at the origin."""
+        """Builds the bodies of the plays that start first. Returns the serials of those due at the origin."""
         leads = list(islice(self._leads, at_once + _LEADS_AHEAD))
-        for index in leads:
-            self._bodies.expect(index)
+        for serial in leads:
+            self._bodies.expect(serial)
         until_ns = perf_counter_ns() + _PREPARE_AT_MOST_NS
         while self._bodies.has_work and perf_counter_ns() < until_ns:
             self._bodies.work()
@@ -38,8 +39,8 @@ class Prefetcher:
     def after_dispatch(self, release: Release, engine: Engine, in_flight: int) -> None:
         if in_flight > _LIGHT_LOAD_REQUESTS and not self._bodies.has_long_prompts:
             return  # A busy loop builds a short body faster than it can plan for one.
-        for index in engine.dependants(release.request.id):
-            self._bodies.expect(index)
+        for serial in engine.dependants(release.request.id):
+            self._bodies.expect(serial)
         if release.record.gate in LEAD_GATES and (lead := next(self._leads, None)) is not None:
             self._bodies.expect(lead)
         if self._timer is None and self._bodies.has_work:

@@ -23,29 +23,29 @@ class PromptMaker:
         self._tree = tree
         self._salt = f"{len(salt)}:{salt}"
         self._page_blocks = max(1, _PAGE_TOKENS // max(tree.block_tokens, 64))
-        self._pages: OrderedDict[tuple[int, int], bytes] = OrderedDict()
+        self._pages: OrderedDict[tuple[int, int, int], bytes] = OrderedDict()
         self._spare_bytes = cache_bytes
 
-    def pieces(self, index: int, tokens: int) -> Iterator[bytes]:
+    def pieces(self, copy: int, index: int, tokens: int) -> Iterator[bytes]:
         """The first `tokens` of a request's prompt, as the inside of a JSON string or array."""
         block_bytes = self._tree.block_tokens * TOKEN_BYTES
         left_bytes, skip = tokens * TOKEN_BYTES, 1  # The first token has no separator.
         for segment, start, end in self._tree.path(index):
             for first in range(start, end, self._page_blocks):
                 size = min(left_bytes, (end - first) * block_bytes, self._page_blocks * block_bytes)
-                yield self._page(segment, first, size)[skip:size]
+                yield self._page(copy, segment, first, size)[skip:size]
                 left_bytes, skip = left_bytes - size, 0
                 if not left_bytes:
                     return
 
-    def _page(self, segment: int, first: int, size: int) -> bytes:
-        key = (segment, first)
+    def _page(self, copy: int, segment: int, first: int, size: int) -> bytes:
+        key = (copy, segment, first)
         page = self._pages.get(key, b"")
         if len(page) >= size:
             self._pages.move_to_end(key)
             return page
         tree = self._tree
-        seed = f"{self._salt}{tree.scope[segment]}\0".encode(errors="surrogatepass")
+        seed = f"{self._salt}{tree.scope[segment]}\0{f'{copy}:' if copy else ''}".encode(errors="surrogatepass")
         ids = tree.hash_ids(segment, first, first - (-size // (tree.block_tokens * TOKEN_BYTES)))
         draws = [shake_128(b"%b%d,%d" % (seed, *block)).digest(tree.block_tokens) for block in enumerate(ids, first)]
         grown = self._tokens.take(np.frombuffer(b"".join(draws), np.uint8)).tobytes()

@@ -20,9 +20,9 @@ _PROMPTS_CACHED_PER_PLAY = 4
 
 class RequestMaker:
     def __init__(self, job: Job, most_cache_bytes: int, first_target: int) -> None:
-        graph, plan, options = job.graph, job.plan, job.plan.options
+        graph, plan, options = job.load.graph, job.plan, job.plan.options
         cache_bytes = min(most_cache_bytes, _working_set_bytes(job))
-        self._graph, self._plan = graph, plan
+        self._graph, self._plan, self._primers = graph, plan, job.load.primers
         self._synthetic_reader = PROTOCOLS[options.endpoint].reader
         self._parent_sessions = graph.parent_sessions
         self._headers = ReplayHeaders(options.session_headers, options.headers)
@@ -36,17 +36,23 @@ class RequestMaker:
         ]
         self._homes = SessionHomes(len(plan.targets), first_target) if len(plan.targets) > 1 else None
 
-    def target_number(self, index: int) -> int:
+    def forget(self, copy: int) -> None:
+        if self._homes:
+            self._homes.forget(copy)
+
+    def target_number(self, serial: int) -> int:
         if self._homes is None:
             return 0
+        copy, index = divmod(serial, len(self._graph.requests))
         play = self._graph.plays[self._graph.play_number(index)]
-        return self._homes.of(play.id, self._graph.requests[index].session_id)
+        return self._homes.of(copy, play.id, self._graph.requests[index].session_id)
 
     def headers(self, release: Release) -> dict[str, str]:
-        record = release.record
-        play_token = f"{self._plan.run_token}-{self._graph.play_number(release.index)}"
-        parent = self._parent_sessions.get((record.play_id, record.session_id))
-        headers = self._headers.of(record.request_id, play_token, record.session_id, parent)
+        graph = self._graph
+        number, session = graph.play_number(release.index), graph.requests[release.index].session_id
+        play_token = f"{self._plan.run_token}-{release.copy * len(graph.plays) + number}"
+        parent = self._parent_sessions.get((graph.plays[number].id, session))
+        headers = self._headers.of(release.request.id, play_token, session, parent)
         if frozen := release.request.frozen:
             headers |= self._plan.options.headers_for(frozen.endpoint, self._graph.recorded[frozen.key].headers)
         return headers
@@ -56,19 +62,20 @@ class RequestMaker:
             return PROTOCOLS[request.frozen.endpoint].reader(keep_output=True)
         return self._synthetic_reader()
 
-    def body_pieces(self, index: int) -> Iterator[bytes]:
+    def body_pieces(self, serial: int) -> Iterator[bytes]:
         """Each piece is little work, so that building can stop between them."""
+        copy, index = divmod(serial, len(self._graph.requests))
         request = self._graph.requests[index]
         if request.frozen:
             recorded = self._graph.recorded[request.frozen.key].body()
             model = self._plan.options.served_name(request.model)
             yield PROTOCOLS[request.frozen.endpoint].for_replay(recorded, model, self._removed_keys)
             return
-        number = self.target_number(index)
+        number = self.target_number(serial)
         envelope = self._envelopes[number][request.model]
         template_tokens = self._plan.targets[number].models[request.model].template_tokens
-        yield envelope.opening(request.output_length or 1)
-        yield from self._prompts.pieces(index, max(1, request.input_length - template_tokens))
+        yield envelope.opening(1 if serial in self._primers else request.output_length or 1)
+        yield from self._prompts.pieces(copy, index, max(1, request.input_length - template_tokens))
         yield envelope.closing
 
     def lengths_differ(self, request: Request, record: Record) -> bool:
@@ -87,6 +94,8 @@ class RequestMaker:
 
 def _working_set_bytes(job: Job) -> int:
     """Enough to cache the prompts of the plays in progress, so that finished plays do not fill the budget."""
-    requests, plays = job.graph.requests, len(job.graph.plays)
+    load = job.load
+    requests, plays = load.graph.requests, len(load.graph.plays)
     mean_bytes = TOKEN_BYTES * sum(request.input_length for request in requests) // len(requests)
-    return _PROMPTS_CACHED_PER_PLAY * min(job.options.lanes or plays, plays) * mean_bytes + 2**23
+    at_once = len(load.in_progress) or min(load.options.lanes or plays, plays)
+    return _PROMPTS_CACHED_PER_PLAY * at_once * mean_bytes + 2**23

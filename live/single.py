@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter_ns
 
-from graphcore.admission import Admission, PlayQueue
+from graphcore.admission import PlaySource
 from graphcore.options import Ending
 from live.driver import Driver
 from live.job import Job, Recorder
@@ -18,19 +18,18 @@ def choose_origin(opening_plays: int) -> int:
     return perf_counter_ns() + _SET_UP_NS + _SET_UP_PER_PLAY_NS * opening_plays
 
 
-def opening_by_deadline(queue: PlayQueue) -> list[Admission]:
-    return sorted(queue.opening(), key=lambda admission: admission.due_ns)
+def due_at_origin(preview: PlaySource) -> int:
+    """Of a source whose origin is 0."""
+    return sum(not admission.due_ns for admission in preview.opening)
 
 
 def run_here(job: Job, recorder: Recorder, begin: Callable[[int], None]) -> Ending:
-    plays, lanes = job.graph.plays, job.options.lanes
-    opening = opening_by_deadline(PlayQueue(plays, 0, lanes))
-    in_order = [*(admission.play_number for admission in opening), *range(len(opening), len(plays))]
+    preview = job.load.source(0)
 
     async def main() -> Ending:
-        driver = Driver(job, recorder, in_order)
-        async with driver.prepared(sum(not admission.due_ns for admission in opening)):
-            begin(origin_ns := choose_origin(len(opening)))
-            return await driver.run(origin_ns, PlayQueue(plays, origin_ns, lanes))
+        driver = Driver(job, recorder, job.load.likely_order())
+        async with driver.prepared(due_at_origin(preview)):
+            begin(origin_ns := choose_origin(len(preview.opening)))
+            return await driver.run(origin_ns, job.load.source(origin_ns, recorder.admitted))
 
     return run_loop(main())

@@ -6,36 +6,44 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
-from graphcore.admission import Admission, Drained
+from graphcore.admission import Admission, Drained, PlaySource
+from graphcore.options import CutOff
 from graphcore.record import Record
 from live.driver import Driver
 from live.frozen import FrozenReply
 from live.job import Job
-from live.messages import Ready, Results, Share, Start, Stop, receive, send
+from live.messages import Admit, Measured, Ready, Results, Share, Start, Stop, receive, send
 from live.runtime import run_loop
+from live.single import due_at_origin
 
 
-class _Link:
+class _Link(PlaySource):
     """The pool as a driver sees it: a source of plays and a recorder."""
 
     driver: Driver
-    start: Start
     _drained: Drained | None = None
 
-    def opening(self) -> list[Admission]:
-        return self.start.opening
+    def admit(self, order: Admit) -> None:
+        self.window = order.window
+        self.driver.admit(order.admissions)
 
-    def refill(self, drained: Drained) -> None:
-        if drained.lane is not None:
+    def refill(self, drained: Drained) -> Sequence[Admission]:
+        if drained.admission.lane is not None or drained.admission.primes:
             # One message carries both the play's last records and its free lane, in case this process dies between.
             self._drained = drained
             self.driver.outbox.flush()
+        return ()
 
-    def close(self) -> list[int]:
-        return []
+    def stops_once_measured(self) -> bool:
+        send(sys.stdout.buffer, Measured())
+        return False  # The others still need this one's load.
+
+    def admitted(self, admission: Admission) -> None:
+        """The pool logs them."""
 
     def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
         send(sys.stdout.buffer, Results(records, replies, self._drained))  # Even if empty, as a sign of life.
@@ -45,16 +53,16 @@ class _Link:
         return None
 
 
-def _relay(orders: Iterator[object], driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+def _relay(orders: Iterator[object], link: _Link, loop: asyncio.AbstractEventLoop) -> None:
     for order in orders:
         with suppress(RuntimeError):  # The loop has already ended by itself.
             match order:
-                case Admission():
-                    loop.call_soon_threadsafe(driver.admit, order)
+                case Admit():
+                    loop.call_soon_threadsafe(link.admit, order)
                 case Stop(None):
-                    loop.call_soon_threadsafe(driver.finish)
-                case Stop(str(reason)):
-                    loop.call_soon_threadsafe(driver.cut_off, reason)
+                    loop.call_soon_threadsafe(link.driver.finish)
+                case Stop(CutOff(reason, _, planned)):
+                    loop.call_soon_threadsafe(partial(link.driver.cut_off, reason, planned=planned))
     os._exit(1)
 
 
@@ -63,13 +71,13 @@ async def _serve(orders: Iterator[object]) -> None:
     job, share = next(orders, None), next(orders, None)
     if not (isinstance(job, Job) and isinstance(share, Share)):
         return
-    link = _Link()
-    link.driver = driver = Driver(job, link, share.opening_plays)
-    async with driver.prepared(share.at_origin):
+    link = _Link(share.opening)
+    link.driver = driver = Driver(job, link, share.opening, share.number)
+    async with driver.prepared(due_at_origin(link)):
         send(sys.stdout.buffer, Ready())
         if isinstance(start := await asyncio.to_thread(next, orders, None), Start):  # Sockets are tended meanwhile.
-            link.start = start
-            threading.Thread(target=_relay, args=(orders, driver, asyncio.get_running_loop()), daemon=True).start()
+            link.opening, link.window = start.opening, start.window
+            threading.Thread(target=_relay, args=(orders, link, asyncio.get_running_loop()), daemon=True).start()
             send(sys.stdout.buffer, await driver.run(start.origin_ns, link, until_told=True))
 
 

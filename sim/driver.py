@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import attrs
 
-from graphcore.admission import FixedPlays, PlayQueue, PlaySource
+from graphcore.admission import AdmissionLog, PlaySource
 from graphcore.engine import Engine, RecordSink, Release
 from graphcore.graph import Graph
+from graphcore.load import Load
 from graphcore.options import DURATION_REACHED, Ending, ReplayOptions
 from graphcore.record import Record
 from graphcore.units import NS_PER_MS, NS_PER_S, ms_to_ns, s_to_ns
@@ -27,20 +28,20 @@ class Simulated:
     samples: list[ReplicaSample]
 
 
-def simulate_graph(
-    graph: Graph,
+def simulate_load(
+    load: Load,
     scenario: Scenario,
-    options: ReplayOptions,
     sink: RecordSink,
     poll: Callable[[], str | None] = lambda: None,
+    log: AdmissionLog = lambda _: None,
 ) -> Simulated:
     """Runs to the end. `poll` is called now and then, and cuts the run off by returning a reason."""
-    queue = PlayQueue(graph.plays, ORIGIN_NS, options.lanes)
-    if options.lanes or options.on_error == "abort" or not scenario.is_stateless:
+    graph, options, queue = load.graph, load.options, load.source(ORIGIN_NS, log)
+    if options.lanes or options.steady or options.on_error == "abort" or not scenario.is_stateless:
         return _Driver(graph, queue, scenario, options, sink).run(poll)
     # No play can affect another, so a few at a time give the same records and stay in the CPU's cache.
-    opening = queue.opening()
-    cohorts = (FixedPlays(opening[at : at + _COHORT_PLAYS]) for at in range(0, len(opening), _COHORT_PLAYS))
+    opening = queue.opening
+    cohorts = (PlaySource(opening[at : at + _COHORT_PLAYS]) for at in range(0, len(opening), _COHORT_PLAYS))
     endings = [_Driver(graph, cohort, scenario, options, sink).run(poll).ending for cohort in cohorts]
     cut_offs = [ending.cut_off for ending in endings if ending.cut_off]
     return Simulated(
@@ -61,12 +62,12 @@ class _Driver:
         self._notice_ns = ms_to_ns(scenario.config.client.notice_ms)
         finish = self._tell_end_later if self._notice_ns else self._tell_end
         self._server = scenario.start(graph.prompts, graph.repeated_replies, self._clock, finish)
-        self._engine = Engine(graph, plays, sink, options.on_error, self._stamp_progress)
+        self._engine = Engine(graph, plays, sink, options.on_error, self._stamp_progress, self._server.forget)
         self._wakes_ns: set[int] = set()
         self._samples: list[list[tuple[int, ...]]] = []
         self._clock.call_at(ORIGIN_NS, SAMPLE, self._sample, _FIRST_SAMPLE_GAP_NS)
-        if options.duration_s is not None:
-            self._clock.call_at(ORIGIN_NS + s_to_ns(options.duration_s), CUT_OFF, self._reach_duration)
+        if options.cut_off_s is not None:
+            self._clock.call_at(ORIGIN_NS + s_to_ns(options.cut_off_s), CUT_OFF, self._reach_duration)
         self._arm()
 
     def run(self, poll: Callable[[], str | None]) -> Simulated:

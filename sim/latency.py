@@ -108,16 +108,17 @@ class _TimedReply(Struct, gc=False):
 class LatencyServer:
     def __init__(self, timer: Timer, clock: Clock, finish: Finish) -> None:
         self._timer, self._clock, self._finish = timer, clock, finish
-        self._unfinished: dict[int, _TimedReply] = {}
+        self._unfinished: dict[tuple[int, int], _TimedReply] = {}  # By copy and index.
 
     def submit(self, release: Release) -> None:
-        reply = self._unfinished[release.index] = _TimedReply(release, self._clock.now_ns, self._timer(release.request))
+        reply = _TimedReply(release, self._clock.now_ns, self._timer(release.request))
+        self._unfinished[release.copy, release.index] = reply
         release.record.replica = 0
         self._clock.call_at(reply.start_ns + reply.timing[2], STEP_END, self._end, reply)
 
     def abort(self, indexes: Container[int]) -> None:
-        for index in [index for index in self._unfinished if index in indexes]:
-            self._finish(self._unfinished.pop(index).release.record)
+        for key in [key for key in self._unfinished if key[1] in indexes]:
+            self._finish(self._unfinished.pop(key).release.record)
 
     def unfinished(self, now_ns: int) -> Iterator[Unfinished]:
         for reply in self._unfinished.values():
@@ -132,10 +133,13 @@ class LatencyServer:
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         return []
 
+    def forget(self, copy: int) -> None:
+        pass
+
     def _end(self, reply: _TimedReply) -> None:
         request, record, start_ns = reply.release.request, reply.release.record, reply.start_ns
         first_ns, last_ns, end_ns, error = reply.timing
-        if self._unfinished.pop(reply.release.index, None) is None:  # It was aborted.
+        if self._unfinished.pop((reply.release.copy, reply.release.index), None) is None:  # It was aborted.
             return
         record.end_perf_ns = start_ns + end_ns
         if first_ns is not None and request.output_length:

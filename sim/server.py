@@ -60,6 +60,9 @@ class ServerModel(Protocol):
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         """The fields of a `ReplicaSample` for each replica, if the model has replicas."""
 
+    def forget(self, copy: int) -> None:
+        """No request of this copy of the plays will come again."""
+
 
 def succeed(record: Record, request: Request, last_event_ns: int) -> None:
     """Fill in what every simulated success reports."""

@@ -10,6 +10,7 @@ from dagreplay.analysis.reuse_curve import ReuseCurve
 from dagreplay.analysis.workload import Column, Workload, measure_workload
 from dagreplay.support.display import Displayable, Table, format_duration, format_ms, format_number, format_share
 from dagreplay.traces.trace import Trace
+from graphcore.admission import PlayQueue
 from graphcore.shape import ideal_cache_reuse, shortest_duration_ns
 from graphcore.units import NS_PER_S
 from graphcore.wording import counted, option
@@ -168,10 +169,10 @@ def overview_of(loaded: Trace, lanes: int | None) -> Overview:
         longest_request_tokens=max(request.input_length + request.output_length for request in requests),
         longest_play_requests=max(len(play.requests) for play in graph.plays),
         ideal_cache_reuse=ideal_cache_reuse(graph),
-        shortest_duration_s=shortest_duration_ns(graph, lanes) / NS_PER_S,
+        shortest_duration_s=shortest_duration_ns(graph, PlayQueue(graph.plays, 0, lanes)) / NS_PER_S,
         frozen_inputs=frozen_counts if frozen else {},
         notes=list(loaded.notes),
-        cautions=loaded.cautions(lanes),
+        cautions=loaded.cautions(sets_arrivals=bool(lanes)),
         lanes=lanes,
         spreads=spreads,
         reuse_by_cache_size=_at_powers_of_two(workload.reuse, int(spreads["prompt_tokens"].p50)),

@@ -59,7 +59,7 @@ class Observed:
         starts_ns = np.sort(tally.columns["start_perf_ns"])
         until_ns = np.nan_to_num(starts_ns[most_requests], nan=np.inf) if len(starts_ns) > most_requests else np.inf
         loaded = (tally.has_status("ok") | tally.was_cut_short()) & (tally.columns["start_perf_ns"] <= until_ns)
-        graph, rows = _as_it_ran(run.graph, tally, tally.columns["start_perf_ns"] <= until_ns, loaded)
+        graph, rows = _as_it_ran(tally.graph, tally, tally.columns["start_perf_ns"] <= until_ns, loaded)
         exact_ms = per_request(tally).exact_ms
         ended = tally.has_status("ok") & (tally.columns["end_perf_ns"] <= until_ns)
         judged = (ended & ~np.isnan(exact_ms["ttft_ms"]))[rows]
@@ -75,16 +75,15 @@ class Observed:
             )
         outputs = np.array([request.output_length for request in graph.requests], float)
         streamed_all = ~(tally.columns["streamed_tokens"][rows] < outputs)
-        server = run.manifest.server
         return cls(
             str(run.folder),
             graph,
-            ReplayOptions(lanes=run.manifest.replay.lanes, on_error="continue"),
+            ReplayOptions(lanes=None if run.admissions else run.manifest.replay.lanes, on_error="continue"),
             Times.of(tally, rows),
             np.array([request.input_length for request in graph.requests], float),
             np.where(np.isnan(exact_ms["itl_ms"][rows]) | ~streamed_all, 0, outputs - 1),
             judged,
-            len(server["endpoints"]) if "endpoints" in server else server.get("replicas", 1),
+            run.manifest.replicas,
             tally.columns["lane"][rows],
         )
 

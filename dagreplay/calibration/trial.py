@@ -8,10 +8,11 @@ from dagreplay.calibration.observed import Observed, Times
 from dagreplay.runs.request_metrics import Floats
 from dagreplay.runs.tally import RecordBuffer, Tally
 from dagreplay.support.collector import collector_paused
+from graphcore.load import Load
 from graphcore.units import NS_PER_MS
 from sim.batching.costs import Work
 from sim.config import Batching
-from sim.driver import simulate_graph
+from sim.driver import simulate_load
 from sim.scenario import Scenario
 
 
@@ -34,7 +35,7 @@ def simulate_trial(observed: Observed, config: Batching) -> Trial:
 
     records = RecordBuffer(Tally(observed.graph))
     with collector_paused():
-        simulate_graph(observed.graph, Scenario(config, log=log), observed.replay, records.add)
+        simulate_load(Load(observed.graph, observed.replay), Scenario(config, log=log), records.add)
         records.flush()
     times, replica_of = Times.of(records.tally), records.tally.columns["replica"]
     queued_ms = times.start_ms + config.frontend_ms + config.frontend_token_ms * observed.prompt_tokens

@@ -1,24 +1,44 @@
 """What a sweep's rows say about the capacity."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
+from dagreplay.capacity.edge import CONFIDENCE, Edge, find_edge
 from dagreplay.capacity.options import Axis
-from dagreplay.capacity.point import PLAYS_PER_LANE
-from dagreplay.capacity.sweep_folder import StoredPoint, SweepManifest, Values, point_key
+from dagreplay.capacity.reduction import PLAYS_PER_LANE
+from dagreplay.capacity.rows import Bottleneck, PointRow, pooled
+from dagreplay.capacity.search import PRECISION, interval
+from dagreplay.capacity.sweep_folder import IDLE, StoredPoint, SweepManifest, Values, point_key
+from dagreplay.runs.targets import Targets
+from graphcore.wording import counted
+
+_BEST = {
+    "lanes": "The most lanes that meet the targets",
+    "replicas": "The fewest replicas that meet the targets",
+    "rate": "The most plays a second that meet the targets",
+}
 
 
 @attrs.frozen
 class Answer:
     given: Values
-    value: int | None
+    value: float | None
     settled: bool
-    """False if a point failed or the sweep was interrupted, so that a better value may exist."""
+    """False if a point failed, the sweep was interrupted or the budget ran out, so that a better value may exist."""
     text: str
+    low: float | None = None
+    high: float | None = None
+    """With `low`, a search's interval. None is an end that is not known."""
+    bottleneck: Bottleneck | None = None
+    """What gives out first at the next load."""
+    hot_replica: bool | None = None
+    monotonic: bool = True
+    reachable: dict[str, float] | None = None
+    """If an idle server misses the targets, the nearest that it meets."""
 
 
-def answers(points: Sequence[StoredPoint], axis: Axis, manifest: SweepManifest) -> list[Answer]:
+def answers(points: Sequence[StoredPoint], axis: Axis, targets: Targets, manifest: SweepManifest) -> list[Answer]:
     groups: dict[bytes, tuple[Values, list[StoredPoint]]] = {}
     for point in points:
         given = {key: value for key, value in point.values.items() if key != axis}
@@ -26,13 +46,17 @@ def answers(points: Sequence[StoredPoint], axis: Axis, manifest: SweepManifest) 
     found = []
     for given, members in groups.values():
         ran = [point for point in members if point.row.status != "failed"]
-        value, text = _best(ran, axis, manifest) if ran else (None, "No answer.")
+        if any(point.window is not None for point in ran):
+            answer = _searched(given, ran, axis, targets)
+        else:
+            answer = _best_of_grid(given, ran, axis, manifest)
         doubt = (
             "a point failed" if len(ran) < len(members) else None if manifest.complete else "the sweep is incomplete"
         )
-        prefix = "".join(f"{key}={setting}, " for key, setting in given.items()).removesuffix(", ")
-        parts = (prefix and f"{prefix}.", doubt and f"NOT SETTLED, since {doubt}.", text)
-        found.append(Answer(given, value, not doubt, " ".join(filter(None, parts))))
+        doubt = doubt or (None if answer.settled else "the budget ran out (--budget-requests)")
+        prefix = ", ".join(f"{key}={setting}" for key, setting in given.items())
+        parts = (prefix and f"{prefix}.", doubt and f"NOT SETTLED, since {doubt}.", answer.text)
+        found.append(attrs.evolve(answer, settled=not doubt, text=" ".join(filter(None, parts))))
     return found
 
 
@@ -42,24 +66,80 @@ def lanes_of(point: StoredPoint, manifest: SweepManifest) -> int:
 
 def more_plays(lanes: int, manifest: SweepManifest) -> str:
     copies = -(-PLAYS_PER_LANE * lanes // manifest.plays) * (manifest.options["repeat"] or 1)
-    return f"To judge {lanes:,} lanes, use --repeat {copies}."
+    return f"To judge {lanes:,} lanes, use --steady or --repeat {copies}."
 
 
-def _best(points: list[StoredPoint], axis: Axis, manifest: SweepManifest) -> tuple[int | None, str]:
-    judged = [point for point in points if not point.row.underloaded]
-    good = [point.values[axis] for point in judged if point.row.meets_targets]
+def _best_of_grid(given: Values, points: list[StoredPoint], axis: Axis, manifest: SweepManifest) -> Answer:
+    judged = {point.values[axis]: point.row for point in points if not point.row.underloaded}
     if not judged:
-        lanes = min(lanes_of(point, manifest) for point in points)
-        return None, f"No answer, since every point is underloaded. {more_plays(lanes, manifest)}"
+        lanes = min((lanes_of(point, manifest) for point in points), default=None)
+        cause = f", since every point is underloaded. {more_plays(lanes, manifest)}" if lanes else "."
+        return Answer(given, None, True, f"No answer{cause}")
+    in_order = sorted(judged, reverse=axis == "replicas")
+    good = [at for at, value in enumerate(in_order) if judged[value].meets_targets]
     if not good:
-        best = max(judged, key=lambda point: point.row.attainment or 0)
-        at = f"{axis}={best.values[axis]}"
-        return None, f"No point tried meets the targets; the best is {best.row.attainment:.1%}, at {at}."
-    if axis == "replicas":
-        return min(good), f"The fewest replicas that meet the targets: {min(good):,}."
-    text = f"The most lanes that meet the targets: {max(good):,}."
-    if max(good) < max(point.values[axis] for point in judged):
-        return max(good), text
-    if 2 * PLAYS_PER_LANE * max(good) > manifest.plays:
-        return max(good), f"{text} More may too. {more_plays(2 * max(good), manifest)}"
-    return max(good), f"{text} More may too." + ("" if manifest.find else " Try --find lanes.")
+        return Answer(given, None, True, _none_meets(judged, axis))
+    best, heavier = in_order[good[-1]], in_order[good[-1] + 1 :]
+    missed = [value for value in in_order[: good[-1]] if not judged[value].meets_targets]
+    sentences = [f"{_BEST[axis]}: {best:,}.", *_on_lighter_misses(missed, axis)]
+    if not heavier and axis != "replicas":
+        sentences.append("More may too." + ("" if manifest.find else f" Try --find {axis}."))
+    return _with_bottleneck(Answer(given, best, True, " ".join(sentences), monotonic=not missed), heavier, judged, axis)
+
+
+def _searched(given: Values, points: list[StoredPoint], axis: Axis, targets: Targets) -> Answer:
+    idle = next((point.row for point in points if point.window == IDLE), None)
+    windows: dict[float, list[PointRow]] = {}
+    for point in points:
+        if point.window != IDLE:
+            windows.setdefault(point.values[axis], []).append(point.row)
+    edge = find_edge(windows, targets.attainment, more_is_lighter=axis == "replicas") if windows else None
+    rows = {value: pooled(own, targets.attainment) for value, own in windows.items()}
+    if edge is None or edge.value is None:
+        if idle and not idle.meets_targets:
+            return Answer(given, None, True, _on_idle_miss(idle, targets), reachable=idle.reachable)
+        is_sure = bool(edge and (edge.values[0] == 1 or axis == "replicas") and not edge.most)
+        return Answer(given, None, is_sure, _none_meets(rows, axis) if rows else "No answer.")
+    low, high = interval(edge, axis)
+    sentences = [f"{_BEST[axis]}: {edge.value:,}{_in_words(low, high)}.", *_on_lighter_misses(edge.surely_missed, axis)]
+    answer = Answer(given, edge.value, _is_settled(edge, axis), " ".join(sentences), low, high)
+    answer = attrs.evolve(answer, monotonic=not edge.surely_missed)
+    return _with_bottleneck(answer, edge.values[edge.best :], rows, axis)
+
+
+def _is_settled(edge: Edge, axis: Axis) -> bool:
+    """A search aims at an interval of that width in all, and is content if neither end is further off."""
+    low, high = interval(edge, axis)
+    return bool(edge.value and low and high and max(edge.value - low, high - edge.value) <= PRECISION * edge.value)
+
+
+def _in_words(low: float | None, high: float | None) -> str:
+    if low == high:
+        return "" if low is None else f", exactly ({CONFIDENCE:.0%} confidence)"
+    span = f"at most {high:,}" if low is None else f"at least {low:,}" if high is None else f"{low:,} to {high:,}"
+    return f" ({span}, with {CONFIDENCE:.0%} confidence)"
+
+
+def _none_meets(rows: dict[float, PointRow], axis: Axis) -> str:
+    best = max(rows, key=lambda value: rows[value].attainment or 0)
+    return f"No point tried meets the targets; the best is {rows[best].attainment:.1%}, at {axis}={best}."
+
+
+def _on_idle_miss(idle: PointRow, targets: Targets) -> str:
+    text = f"No answer: even an idle server misses the targets, with {idle.attainment:.1%} for one play at a time."
+    if idle.reachable:
+        return f"{text} It would meet {attrs.evolve(targets, **idle.reachable)}."
+    return f"{text} No targets would do, since {counted(idle.requests_failed or 0, 'request')} failed or were skipped."
+
+
+def _on_lighter_misses(missed: Sequence[float], axis: Axis) -> Iterator[str]:
+    if missed:
+        yield f"NOT MONOTONIC: {axis}={', '.join(map(str, missed))} misses them, though that is the lighter load."
+
+
+def _with_bottleneck(answer: Answer, heavier: Sequence[float], rows: dict[float, PointRow], axis: Axis) -> Answer:
+    if not heavier or not (row := rows[heavier[0]]).bottleneck:
+        return answer
+    where = ", on one hot replica" if row.hot_replica else ""
+    text = f"{answer.text} At {axis}={heavier[0]:,}, {row.bottleneck} gives out first{where}."
+    return attrs.evolve(answer, text=text, bottleneck=row.bottleneck, hot_replica=row.hot_replica)

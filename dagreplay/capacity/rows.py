@@ -1,8 +1,16 @@
 """A sweep's result for one point: the columns of sweep.csv after the values that were varied."""
 
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from dagreplay.runs.attainment import share_met
+
+Bottleneck = Literal["prefill", "decode", "KV memory"]
 
 
 class PointRow(Struct, kw_only=True):
@@ -12,10 +20,18 @@ class PointRow(Struct, kw_only=True):
     underloaded: bool | None = None
     duration_s: float | None = None
     window_s: float | None = None
+    windows: int | None = None
+    """How many steady runs a search pooled."""
     requests_ok: int | None = None
     requests_failed: int | None = None
     requests_per_s: float | None = None
+    input_tokens_per_s: float | None = None
     output_tokens_per_s: float | None = None
+    user_tokens_per_s: float | None = None
+    """The median."""
+    mean_plays: float | None = None
+    mean_in_flight: float | None = None
+    not_steady: bool | None = None
     cache_reuse: float | None = None
     floor_gated_share: float | None = None
     mean_queued_ms: float | None = None
@@ -42,12 +58,57 @@ class PointRow(Struct, kw_only=True):
     """How the load lies outside the range that the server was fitted on, if it does."""
     goodput_per_s: float | None = None
     attainment: float | None = None
+    plain_attainment: float | None = None
     meets_targets: bool | None = None
+    bottleneck: Bottleneck | None = None
+    """What most of the misses waited for."""
+    hot_replica: bool | None = None
+    """Whether most of them were on one replica."""
     error: str | None = None
+    # These are not columns.
+    tallies: tuple[float, float, float | None, float | None] | None = None
+    """The arguments of `share_met`, so that windows can be pooled."""
+    records: int | None = None
+    reachable: dict[str, float] | None = None
+    """For an idle server that missed the targets, the nearest that it meets."""
 
 
-TARGET_COLUMNS = ("goodput_per_s", "attainment", "meets_targets")
+COLUMNS = PointRow.__struct_fields__[: PointRow.__struct_fields__.index("tallies")]
+TARGET_COLUMNS = ("goodput_per_s", "attainment", "plain_attainment", "meets_targets", "bottleneck", "hot_replica")
+_SUMS = ("requests_ok", "requests_failed", "preemptions", "records")
+_MEANS = [name for name, kind in PointRow.__annotations__.items() if kind == float | None]
 
 
 def failed_row(error: str) -> PointRow:
     return PointRow(status="failed", error=error)
+
+
+def pooled(rows: Sequence[PointRow], wanted_attainment: float) -> PointRow:
+    """Several windows of one point as one row. Counts add up, and other figures are the mean of the windows'."""
+    if failed := next((row for row in rows if row.status == "failed"), None):
+        return failed
+    known = {name: [v for row in rows if (v := getattr(row, name)) is not None] for name in PointRow.__struct_fields__}
+    requests_met, requests, *plays = zip(*known["tallies"], strict=True)
+    plays_met, plays_judged = (None if None in each else sum(each) for each in plays)
+    tallies = sum(requests_met), sum(requests), plays_met, plays_judged
+    causes: Counter[Bottleneck | None] = Counter()
+    hot: Counter[bool | None] = Counter()
+    for row in rows:  # Each window votes with its misses.
+        missed = round(row.tallies[1] - row.tallies[0]) if row.tallies and row.bottleneck else 0
+        causes[row.bottleneck] += missed
+        hot[row.hot_replica] += missed
+    return replace(
+        rows[0],
+        **{name: sum(known[name]) if known[name] else None for name in _SUMS},
+        **{name: fmean(known[name]) if known[name] else None for name in _MEANS if name != "attainment"},
+        status="errors" if "errors" in known["status"] else "ok",
+        windows=len(rows),
+        not_steady=2 * sum(known["not_steady"]) > len(rows),
+        lower_bounds=" ".join(dict.fromkeys(" ".join(known["lower_bounds"]).split())),
+        outside_fit=next(iter(known["outside_fit"]), None),
+        tallies=tallies,
+        attainment=share_met(*tallies),
+        meets_targets=share_met(*tallies) >= wanted_attainment,
+        bottleneck=causes.most_common(1)[0][0],
+        hot_replica=hot.most_common(1)[0][0],
+    )

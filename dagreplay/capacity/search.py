@@ -1,33 +1,128 @@
-"""Finds the edge between meeting targets and missing them.
+"""Chooses which loads to try, and for how many windows, until the edge is known well enough.
 
-It tries the same values on any number of cores, so a sweep's table is the same everywhere.
+It asks for the same windows on any number of cores, so a sweep's table is the same everywhere.
 """
 
-from collections.abc import Generator
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable, Sequence
 
-Search = Generator[list[int], list[tuple[bool, float]], None]
-"""Yields the values to try next. It is sent, for each, whether it lies at or past the edge, and its score."""
+import attrs
 
+from dagreplay.capacity.edge import Edge, find_edge
+from dagreplay.capacity.options import Axis
+from dagreplay.capacity.rows import PointRow
+
+Search = Generator[list[tuple[float, int]], list[PointRow], None]
+"""Yields the windows to run next, each as a value and its number among that value's windows. It is sent their rows."""
+
+PRECISION = 0.1
+"""How wide the interval may be, as a share of the answer."""
+MOST_REPLICAS = 1024
+_STEPS_IN_A_DOUBLING = 24
+_LANE_STEPS, _RATE_STEPS = 16 * _STEPS_IN_A_DOUBLING, 19 * _STEPS_IN_A_DOUBLING
+_NEAR = 1.25
+_ENOUGH_WINDOWS_NEAR, _ENOUGH_RECORDS_NEAR = 48, 150_000
+_FEWEST_WINDOWS_AT_AN_END = 3
 _VALUES_AROUND_A_PEAK = 12
 
 
-def find_edge(highest: int, *, may_peak: bool = False) -> Search:
-    """Closes in on the first value from 1 to `highest` that is past the edge.
+def ladder(axis: Axis) -> list[float]:
+    """The values that a search may try, about 3% apart."""
+    if axis == "replicas":
+        return list(range(1, MOST_REPLICAS + 1))
+    if axis == "lanes":
+        return sorted({round(2 ** (step / _STEPS_IN_A_DOUBLING)) for step in range(_LANE_STEPS + 1)})
+    return [float(f"{2 ** (step / _STEPS_IN_A_DOUBLING):.3g}") for step in range(-_RATE_STEPS, _RATE_STEPS)]
 
-    With `may_peak`, the score may rise and then fall again, as when more replicas spread a cache too thin.
-    Doubling could step over such a peak, so if nothing is past the edge it looks around the best score.
-    """
-    tried: dict[int, tuple[bool, float]] = {}
-    while True:
-        past = min((value for value, (beyond, _) in tried.items() if beyond), default=highest + 1)
-        before = max((value for value in tried if value < past), default=0)
-        if past <= highest:
-            values = {before + max(1, (past - before) * third // 3) for third in (1, 2)}
-        elif before < highest or not may_peak:
-            values = {min(highest, max(1, 2 * before)), min(highest, max(2, 4 * before))}
-        else:
-            may_peak, peak = False, max(tried, key=lambda value: tried[value][1])
-            values = set(range(peak // 2 + 1, min(2 * peak, highest), 1 + 3 * peak // (2 * _VALUES_AROUND_A_PEAK)))
-        if not (untried := sorted(values - tried.keys())):
-            return
-        tried.update(zip(untried, (yield untried), strict=True))
+
+def interval(edge: Edge, axis: Axis) -> tuple[float | None, float | None]:
+    """The lowest and highest that the true answer is likely to be. None is an end that is not known."""
+    if axis == "replicas":
+        is_least = edge.beyond is None and edge.values[-1] == 1
+        return 1 if is_least else edge.beyond and edge.beyond + 1, edge.sure
+    return edge.sure, edge.beyond and edge.beyond - (axis == "lanes")
+
+
+def is_precise(edge: Edge, axis: Axis, precision: float = PRECISION) -> bool:
+    low, high = interval(edge, axis)
+    return bool(edge.value and low and high and high - low <= precision * edge.value)
+
+
+@attrs.define
+class Searcher:
+    axis: Axis
+    wanted_attainment: float
+    budget_requests: int
+    highest: float = math.inf
+    precision: float = PRECISION
+    _windows: defaultdict[float, list[PointRow]] = attrs.field(init=False, factory=lambda: defaultdict(list))
+    _ladder: list[float] = attrs.field(init=False)
+    _has_looked_for_a_peak: bool = attrs.field(init=False, default=False)
+
+    def search(self, first_guess: float) -> Search:
+        self._ladder = [value for value in ladder(self.axis) if value <= self.highest]
+        values, spent = [self._nearest(first_guess)] * 2, 0
+        while values and spent < self.budget_requests:
+            asked = Counter({value: len(self._windows[value]) for value in values})
+            trials = []
+            for value in values:
+                trials.append((value, asked[value]))
+                asked[value] += 1
+            for value, row in zip(values, (yield trials), strict=True):
+                if row.status == "failed":
+                    return
+                self._windows[value].append(row)
+                spent += 1 + (row.records or 0)
+            edge = find_edge(self._windows, self.wanted_attainment, more_is_lighter=self.axis == "replicas")
+            values = self._bracketing(edge) or self._narrowing(edge)
+
+    def _bracketing(self, edge: Edge) -> list[float]:
+        """Doubles or halves until both sides of the edge have been seen, and then halves the gap."""
+        heavier = 0.5 if self.axis == "replicas" else 2
+        if edge.best == len(edge.values):
+            return self._untried([edge.values[-1] * heavier])
+        if edge.value is None:
+            return self._untried([edge.values[0] / heavier]) or self._around_peak(edge)
+        gap = edge.value, edge.values[edge.best]
+        is_wide = max(gap) > min(gap) * (1 + self.precision / 2)
+        return self._untried([math.sqrt(math.prod(gap))]) if is_wide else []
+
+    def _around_peak(self, edge: Edge) -> list[float]:
+        """Attainment may rise and fall again as replicas are added, and doubling could step over a narrow peak."""
+        if self.axis != "replicas" or self._has_looked_for_a_peak:
+            return []
+        self._has_looked_for_a_peak = True
+        return self._untried(
+            edge.peak * 2 ** (2 * step / _VALUES_AROUND_A_PEAK - 1) for step in range(_VALUES_AROUND_A_PEAK)
+        )
+
+    def _narrowing(self, edge: Edge) -> list[float]:
+        """More windows at the interval's ends, and at the ends that it should come to have."""
+        lightest, heaviest = edge.values[0], edge.values[-1]
+        middle = edge.value or edge.peak
+        heavier = 0.5 if self.axis == "replicas" else 2
+        ends = [edge.sure or self._nearest(lightest / heavier), edge.beyond or self._nearest(heaviest * heavier)]
+        is_out_of_range = edge.most == 0 or edge.least == len(edge.values)
+        if is_out_of_range:
+            return [middle] * 2 if len(self._windows[middle]) < 2 * _FEWEST_WINDOWS_AT_AN_END else []
+        if is_precise(edge, self.axis, self.precision) and self._has_evidence(middle, ends):
+            return []
+        goals = [self._nearest(middle * (1 + side * self.precision / 2)) for side in (-1, 1)]
+        return sorted([*ends, *goals] * 2)
+
+    def _has_evidence(self, middle: float, ends: Sequence[float]) -> bool:
+        """A few windows can all miss a rare collapse, and would then give a narrow interval in the wrong place."""
+        near = [
+            row for v, rows in self._windows.items() if v in ends or 1 / _NEAR <= v / middle <= _NEAR for row in rows
+        ]
+        is_enough = len(near) >= _ENOUGH_WINDOWS_NEAR or sum(row.records or 0 for row in near) >= _ENOUGH_RECORDS_NEAR
+        return is_enough and all(len(self._windows.get(end, ())) >= _FEWEST_WINDOWS_AT_AN_END for end in ends)
+
+    def _untried(self, wanted: Iterable[float]) -> list[float]:
+        return sorted([*({self._nearest(value) for value in wanted} - self._windows.keys())] * 2)
+
+    def _nearest(self, value: float) -> float:
+        at = bisect_left(self._ladder, value)
+        return min(self._ladder[max(0, at - 1) : at + 1], key=lambda rung: abs(math.log(rung / value)))

@@ -13,9 +13,10 @@ from dagreplay.support.output import replacing
 from dagreplay.support.ownership import REPORT, SWEEP_FILES, OutputFolder, is_report
 from graphcore.errors import InputError, RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SWEEP_MANIFEST, POINTS, CSV = SWEEP_FILES
 Values = dict[str, Any]
+IDLE = -1
 
 
 class SweepManifest(Struct, kw_only=True):
@@ -34,28 +35,39 @@ class SweepManifest(Struct, kw_only=True):
     """Those that the table holds, in its order."""
 
 
-class StoredPoint(Struct):
-    """One line of points.jsonl, which is what lets a sweep resume."""
+class Trial(Struct, omit_defaults=True):
+    """One simulation. A point of a grid is one, and a point of a search has one for each window."""
 
     values: Values
+    window: int | None = None
+    """Its number among its point's windows, or `IDLE` for the run on an idle server that begins a search."""
+    window_s: float | None = None
+
+    def key(self) -> bytes:
+        return point_key(
+            {"values": self.values, "window": self.window, "window_s": self.window_s and float(self.window_s)}
+        )
+
+
+class StoredPoint(Trial, kw_only=True, omit_defaults=True):
+    """One line of points.jsonl, which is what lets a sweep resume."""
+
     row: PointRow
     crc32: int | None = None
 
     def sealed(self) -> "StoredPoint":
         """Columns that are null do not count, so that a column added later leaves the checksum valid."""
         known = {name: value for name, value in msgspec.structs.asdict(self.row).items() if value not in (None, "")}
-        return StoredPoint(
-            self.values,
-            self.row,
-            zlib.crc32(
-                point_key(
-                    {
-                        name: str(float(v)) if isinstance(v, int | float) else v
-                        for name, v in (self.values | known).items()
-                    }
-                )
-            ),
-        )
+        return msgspec.structs.replace(self, crc32=zlib.crc32(point_key(_as_text(self.values | known))))
+
+
+def _as_text(value: Any) -> Any:
+    """Tools that rewrite JSON turn 2.0 into 2."""
+    if isinstance(value, dict):
+        return {name: _as_text(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_text, value))
+    return str(float(value)) if isinstance(value, int | float) else value
 
 
 def point_key(values: Values) -> bytes:
@@ -70,7 +82,7 @@ def read_points(folder: Path) -> dict[bytes, StoredPoint]:
         raise InputError(f"{folder / POINTS}: is damaged ({error}). Start again with --overwrite.") from None
     if any(point.crc32 not in (None, point.sealed().crc32) for point in points):
         raise InputError(f"{folder / POINTS}: is damaged, since a row was edited. Start again with --overwrite.")
-    return {point_key(point.values): point for point in points}
+    return {point.key(): point for point in points}
 
 
 def read_manifest(folder: Path) -> SweepManifest:
@@ -78,7 +90,7 @@ def read_manifest(folder: Path) -> SweepManifest:
         manifest = msgspec.json.decode((folder / SWEEP_MANIFEST).read_bytes(), type=SweepManifest)
     except (OSError, msgspec.DecodeError) as error:
         raise InputError(f"{folder}: not a readable sweep folder ({error}). Name the --out of a sweep.") from None
-    if manifest.format_version != FORMAT_VERSION:
+    if manifest.format_version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{folder}: has format version {manifest.format_version}. Upgrade dagreplay.")
     return manifest
 

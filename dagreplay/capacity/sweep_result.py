@@ -1,17 +1,28 @@
 """A sweep, opened."""
 
+from collections.abc import Callable
 from functools import cached_property
+from itertools import chain, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import attrs
 import msgspec
 
 from dagreplay.capacity.answers import Answer, answers, lanes_of, more_plays
-from dagreplay.capacity.options import Axis, Targets
-from dagreplay.capacity.rows import TARGET_COLUMNS, PointRow
-from dagreplay.capacity.sweep_folder import POINTS, SweepManifest, point_key, read_manifest, read_points
+from dagreplay.capacity.options import Axis
+from dagreplay.capacity.rows import COLUMNS, TARGET_COLUMNS, PointRow, pooled
+from dagreplay.capacity.sweep_folder import (
+    IDLE,
+    POINTS,
+    StoredPoint,
+    SweepManifest,
+    point_key,
+    read_manifest,
+    read_points,
+)
 from dagreplay.runs.summary import AT_LEAST, FLOOR_BOUND_SHARE
+from dagreplay.runs.targets import Targets
 from dagreplay.support.basics import PathLike
 from dagreplay.support.display import Displayable, Table, format_duration, format_ms, format_number, format_share
 from graphcore.errors import InputError
@@ -28,17 +39,31 @@ class Sweep(Displayable):
         self.folder, self.manifest = folder, manifest
         self.keys = [*manifest.vary, *([manifest.find] if manifest.find else [])]
         self.targets = msgspec.convert(manifest.targets, Targets)
-        stored = read_points(folder)
-        if manifest.complete and (lost := sum(point_key(values) not in stored for values in manifest.points)):
+        # A folder may also hold the trials of another grid, or of another search.
+        is_search = bool(manifest.find and manifest.options.get("steady"))
+        stored = [point for point in read_points(folder).values() if (point.window is not None) == is_search]
+        trials: dict[bytes, list[StoredPoint]] = {}
+        for point in sorted(stored, key=lambda point: point.window or 0):
+            if point.window != IDLE and point.values.keys() == set(self.keys):
+                trials.setdefault(point_key(point.values), []).append(point)
+        if manifest.complete and (lost := sum(point_key(values) not in trials for values in manifest.points)):
             raise InputError(f"{folder} is damaged: {POINTS} lacks {lost:,} of its points. Run the sweep again.")
         # A sweep that was killed never listed its points in the manifest, so all stored ones are shown.
-        listed = [key for key in map(point_key, manifest.points) if key in stored] if manifest.points else stored
-        self.points = [stored[key] for key in listed if stored[key].values.keys() == set(self.keys)]
+        keys = map(point_key, manifest.points) if manifest.points or manifest.complete else trials
+        listed = [trials[key] for key in keys if key in trials]
+        self.points = [self._pooled(own) if is_search else own[0] for own in listed]
+        idle = {point_key(point.values): point for point in stored if point.window == IDLE}
+        grid = (dict(zip(manifest.vary, values, strict=True)) for values in product(*manifest.vary.values()))
+        self._idle = [idle[key] for key in map(point_key, grid) if key in idle]
+        self._trials = [*self._idle, *chain.from_iterable(listed)]
+
+    def _pooled(self, windows: list[StoredPoint]) -> StoredPoint:
+        return StoredPoint(windows[0].values, row=pooled([window.row for window in windows], self.targets.attainment))
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
         """Each point's values and results as plain data."""
-        columns = [name for name in PointRow.__struct_fields__ if self.targets or name not in TARGET_COLUMNS]
+        columns = [name for name in COLUMNS if self.targets or name not in TARGET_COLUMNS]
         return [point.values | {name: getattr(point.row, name) for name in columns} for point in self.points]
 
     @cached_property
@@ -51,18 +76,18 @@ class Sweep(Displayable):
     @property
     def axis(self) -> Axis | None:
         """What the answers are counted in."""
-        return self.manifest.find or (
-            "lanes" if "lanes" in self.keys else "replicas" if "replicas" in self.keys else None
-        )
+        return self.manifest.find or next((axis for axis in get_args(Axis) if axis in self.keys), None)
 
-    @property
+    @cached_property
     def answers(self) -> list[Answer]:
-        """The most lanes or fewest replicas that meet the targets, for each combination of the other keys."""
-        return answers(self.points, self.axis, self.manifest) if self.targets and self.axis else []
+        """The heaviest load or fewest replicas that meet the targets, for each combination of the other keys."""
+        return answers(self._trials, self.axis, self.targets, self.manifest) if self.targets and self.axis else []
 
     @property
     def exit_code(self) -> int:
-        return int(not self.manifest.complete or any(point.row.status != "ok" for point in self.points))
+        has_failed = any(point.row.status != "ok" for point in (*self._idle, *self.points))
+        found_nothing = bool(self.manifest.find) and all(answer.value is None for answer in self.answers)
+        return int(not self.manifest.complete or has_failed or found_nothing)
 
     def plot(self) -> "Figure":
         from dagreplay.reporting.sweep_figures import sweep_figure
@@ -78,8 +103,12 @@ class Sweep(Displayable):
         return [self.points_table(), *answered]
 
     def points_table(self) -> Table:
-        columns = {
-            "duration_s": ("duration", format_duration),
+        columns: dict[str, tuple[str, Callable[[Any], str]]] = {
+            **(
+                {"windows": ("windows", lambda count: str(count or "-"))}
+                if self._idle
+                else {"duration_s": ("duration", format_duration)}
+            ),
             "requests_per_s": ("req/s", format_number),
             "ttft_p90_ms": ("TTFT p90", format_ms),
             "itl_p90_ms": ("ITL p90", format_ms),
@@ -98,7 +127,9 @@ class Sweep(Displayable):
                     AT_LEAST * (name in point.row.lower_bounds.split()) + show(getattr(point.row, name))
                     for name, (_, show) in columns.items()
                 ),
-                _remark(point.row) + " (outside the fit)" * bool(point.row.outside_fit),
+                _remark(point.row)
+                + " (not steady)" * bool(point.row.not_steady)
+                + " (outside the fit)" * bool(point.row.outside_fit),
             )
             for point in self.points
         ]
@@ -114,8 +145,12 @@ class Sweep(Displayable):
     def _notes(self) -> list[str]:
         notes = [] if self.manifest.complete else ["INCOMPLETE: run the same command with this --out to resume."]
         notes += self.manifest.cautions
+        if self.targets:
+            notes.append(f"Targets: {self.targets}.")
+        if lengths_s := sorted({point.window_s for point in self._trials if point.window_s}):
+            notes.append(f"Each window is a steady run of its own, of {' or '.join(map(format_duration, lengths_s))}.")
         notes += [point.row.outside_fit for point in self.points if point.row.outside_fit][-1:]
-        notes += dict.fromkeys(point.row.error for point in self.points if point.row.error)
+        notes += dict.fromkeys(point.row.error for point in (*self._idle, *self.points) if point.row.error)
         if lanes := [lanes_of(point, self.manifest) for point in self.points if point.row.underloaded]:
             notes.append(
                 "Underloaded points have fewer than twice as many plays as lanes. "

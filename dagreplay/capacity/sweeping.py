@@ -2,26 +2,22 @@
 
 import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dagreplay.capacity.grid import BasePoint
 from dagreplay.capacity.local_cores import LocalPool, Pool
-from dagreplay.capacity.options import Axis
+from dagreplay.capacity.point import Point
 from dagreplay.capacity.rows import PointRow
-from dagreplay.capacity.search import Search, find_edge
-from dagreplay.capacity.sweep_folder import (
-    StoredPoint,
-    Values,
-    append_point,
-    point_key,
-    read_points,
-)
+from dagreplay.capacity.sweep_folder import IDLE, StoredPoint, Trial, Values, append_point, read_points
 from dagreplay.support.basics import log
-from dagreplay.support.progress import progress_bar
+from dagreplay.support.progress import Progress
 from graphcore.errors import InputError
 from graphcore.graph import Graph
+from graphcore.wording import counted
+
+Asker = Generator[list[Trial], list[PointRow], None]
+"""Yields the trials that it wants next, and is sent their rows."""
 
 
 def open_pool(graph: Graph, jobs: int | None, ray: str | None) -> Pool:
@@ -36,35 +32,34 @@ def open_pool(graph: Graph, jobs: int | None, ray: str | None) -> Pool:
 
 
 class Runner:
-    def __init__(self, folder: Path, base: BasePoint, pool: Pool, visited: list[Values]) -> None:
-        self._folder, self._base, self._pool, self._visited = folder, base, pool, visited
+    def __init__(
+        self, folder: Path, point_of: Callable[[Trial], Point], pool: Pool, show: Progress, visited: list[Values]
+    ) -> None:
+        self._folder, self._point_of, self._pool, self._show = folder, point_of, pool, show
         self._done = {key: point.row for key, point in read_points(folder).items() if point.row.status != "failed"}
+        self._visited = visited
+        self._trials = 0
         if self._done:
-            log.info(f"Resuming: {folder} already holds {len(self._done):,} points.")
+            log.info(f"Resuming: {folder} already holds {counted(len(self._done), 'simulation')}.")
 
-    def rows(self, wanted: Sequence[Values]) -> list[PointRow]:
-        self._visited += wanted
-        todo = [values for values in wanted if point_key(values) not in self._done]
-        with progress_bar("Sweeping", len(todo)) as show:
-            for count, (position, row) in enumerate(self._pool.evaluate([self._base.point(v) for v in todo]), 1):
-                append_point(self._folder, StoredPoint(todo[position], row))
-                self._done[point_key(todo[position])] = row
-                show(count)
-        return [self._done[point_key(values)] for values in wanted]
+    def rows(self, wanted: Sequence[Trial]) -> list[PointRow]:
+        self._visited += (trial.values for trial in wanted if trial.window != IDLE)
+        todo = [trial for trial in wanted if trial.key() not in self._done]
+        self._trials += len(wanted) - len(todo)
+        for position, row in self._pool.evaluate([self._point_of(trial) for trial in todo]):
+            trial = todo[position]
+            append_point(self._folder, StoredPoint(trial.values, trial.window, trial.window_s, row=row))
+            self._done[trial.key()] = row
+            self._trials += 1
+            self._show(self._trials)
+        return [self._done[trial.key()] for trial in wanted]
 
-    def search(self, grid: list[Values], axis: Axis, highest: int) -> None:
-        """All searches advance together, so that each round fills the cores."""
-        searches = [find_edge(highest, may_peak=axis == "replicas") for _ in grid]
-        asking: list[tuple[Values, Search, list[int]]] = [
-            (given, s, next(s)) for given, s in zip(grid, searches, strict=True)
-        ]
+    def run_together(self, askers: Iterable[Asker]) -> None:
+        """All advance in step, so that each round fills the cores."""
+        asking = [(asker, trials) for asker in askers if (trials := next(asker, None))]
         while asking:
-            rows = iter(self.rows([{**given, axis: value} for given, _, values in asking for value in values]))
+            rows = iter(self.rows([trial for _, trials in asking for trial in trials]))
             asked, asking = asking, []
-            for given, search, values in asked:
-                found = list(itertools.islice(rows, len(values)))
-                if any(row.status == "failed" or row.underloaded for row in found):
-                    continue
-                outcomes = [(row.meets_targets == (axis == "replicas"), row.attainment or 0) for row in found]
+            for asker, trials in asked:
                 with suppress(StopIteration):
-                    asking.append((given, search, search.send(outcomes)))
+                    asking.append((asker, asker.send(list(itertools.islice(rows, len(trials))))))

@@ -21,7 +21,11 @@ _heading = cache(Group.create_ordered)
 
 def with_flags(groups: dict[type, str]) -> Callable[[Command], Command]:
     """`groups` has each class of options, with its heading in the help. The command gets them as `**options`."""
-    declared = [(*pair, heading) for group, heading in groups.items() for pair in declarations(group)]
+    by_alias: dict[str, tuple[attrs.Attribute[Any], Declaration, str]] = {}
+    for group, heading in groups.items():
+        for field, declaration in declarations(group):
+            by_alias.setdefault(field.alias, (field, declaration, heading))
+    declared = list(by_alias.values())
 
     def decorate(command: Command) -> Command:
         @wraps(command)

@@ -7,15 +7,25 @@ from cyclopts import Parameter
 
 import dagreplay
 from dagreplay.calibration.options import MeasureOptions
-from dagreplay.capacity.options import SweepOptions, Targets
+from dagreplay.capacity.options import CoreOptions, SweepOptions
 from dagreplay.cli.flags import with_flags
 from dagreplay.cli.shared import TRACE_GROUPS, Json, Overwrite, Traces, show
+from dagreplay.runs.targets import Targets
 from dagreplay.server_files.loading import ServerOptions
 from graphcore.options import ReplayOptions
 from live.options import LiveOptions
 
 
-@with_flags({SweepOptions: "Sweep", ServerOptions: "Server", ReplayOptions: "Load", Targets: "Targets", **TRACE_GROUPS})
+@with_flags(
+    {
+        SweepOptions: "Sweep",
+        CoreOptions: "Sweep",
+        ServerOptions: "Server",
+        ReplayOptions: "Load",
+        Targets: "Targets",
+        **TRACE_GROUPS,
+    }
+)
 def sweep(
     traces: Traces,
     /,

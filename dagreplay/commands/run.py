@@ -9,6 +9,8 @@ import msgspec
 
 from dagreplay.runs.layout import OUTPUTS, Output
 from dagreplay.runs.run import Run
+from dagreplay.runs.tally import too_many_records
+from dagreplay.runs.targets import Targets
 from dagreplay.runs.writer import RunWriter, check_folder, writing_run
 from dagreplay.support.basics import PathLike, log
 from dagreplay.support.display import format_duration
@@ -17,8 +19,10 @@ from dagreplay.support.keywords import with_keywords
 from dagreplay.support.progress import Progress, progress_bar
 from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import Trace, TraceLike, loaded_trace
+from graphcore.admission import Admission
 from graphcore.errors import InputError
 from graphcore.graph import Graph
+from graphcore.load import Load
 from graphcore.options import ReplayOptions
 from graphcore.record import Record
 from graphcore.shape import shortest_duration_ns
@@ -34,7 +38,7 @@ from live.plan import Plan
 from live.pool import run_on_workers
 from live.preflight import preflight
 from live.runtime import raise_open_file_limit, run_loop
-from live.single import run_here
+from live.single import due_at_origin, run_here
 from live.transport import make_redactor
 
 _FILES_BESIDE_SOCKETS = 64
@@ -49,6 +53,7 @@ def run(
     overwrite: bool = False,
     live: LiveOptions,
     replay: ReplayOptions,
+    targets: Targets,
     shaping: TraceOptions,
     read_options: ReadOptions,
 ) -> Run:
@@ -59,7 +64,7 @@ def run(
     if not live.urls:
         raise InputError(f"A live run needs {option('url')}, such as http://localhost:8000.")
     check_folder(out, overwrite=overwrite)
-    return run_loaded(loaded_trace(trace, shaping, read_options), out, live, replay, overwrite=overwrite)
+    return run_loaded(loaded_trace(trace, shaping, read_options), out, live, replay, targets, overwrite=overwrite)
 
 
 def run_loaded(
@@ -67,26 +72,30 @@ def run_loaded(
     out: PathLike | None,
     live: LiveOptions,
     replay: ReplayOptions,
+    targets: Targets | None = None,
     *,
     overwrite: bool = False,
     announce: bool = True,
 ) -> Run:
-    stored_options = _without_secrets(live)
-    replay, loaded = loaded.replay_options(replay), _without_cached_replies(loaded)
-    _check_frozen(loaded, live)
-    _check_open_files(loaded.graph, replay, live)
+    targets = targets or Targets()
+    stored_options = _without_secrets(live) | attrs.asdict(targets)
+    replay, loaded = loaded.replay_options(replay).settled(targets.play_time_s), _without_cached_replies(loaded)
+    load = Load(loaded.graph, replay)
+    _check_frozen(loaded, live, steady=replay.steady)
+    load.check()
+    _check_open_files(load, live)
     with deferred_signals() as stop:
         plan = run_loop(_interruptible_preflight(loaded.graph, live, stop))
         stop.raise_if_signalled()
         assert plan is not None
-        with writing_run(loaded, "live", out, overwrite=overwrite) as writer:
+        with writing_run(loaded, "live", out, overwrite=overwrite, steady=replay.steady) as writer:
             for note in plan.notes:
                 log.warning(note)
             if announce:
-                _announce(loaded.graph, replay.lanes)
-            with progress_bar("Running", len(loaded.graph.requests)) as show:
+                _announce(load)
+            with progress_bar("Running", None if replay.steady else len(loaded.graph.requests)) as show:
                 ending = (run_here if live.workers == 1 else run_on_workers)(
-                    Job(loaded.graph, plan, replay),
+                    Job(load, plan),
                     _FolderRecorder(writer, loaded.graph, make_redactor(live), show, stop.reason),
                     lambda origin_ns: writer.begin(origin_ns, replay, stored_options, _describe(plan), plan.notes),
                 )
@@ -101,15 +110,22 @@ class _FolderRecorder:
     graph: Graph
     redactor: Redactor
     show: Progress
-    stop_reason: Callable[[], str | None]
+    signalled: Callable[[], str | None]
+
+    def stop_reason(self) -> str | None:
+        return self.signalled() or too_many_records(self.writer.tally)
+
+    def admitted(self, admission: Admission) -> None:
+        self.writer.admitted(admission)
 
     def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
         if replies:
             self.writer.append(OUTPUTS, [self._output(reply) for reply in replies])
-        for index, record in records:
-            if (frozen := self.graph.requests[index].frozen) and frozen.lengths_estimated:
+        requests = self.graph.requests
+        for serial, record in records:
+            if (frozen := requests[serial % len(requests)].frozen) and frozen.lengths_estimated:
                 record.input_length = record.output_length = None
-            self.writer.add(index, record)
+            self.writer.add(serial, record)
         self.writer.flush()
         self.show(self.writer.tally.count)
 
@@ -154,16 +170,16 @@ def _without_cached_replies(trace: Trace) -> Trace:
     return attrs.evolve(stripped, notes=(*trace.notes, note), doubts=(*trace.doubts, note))
 
 
-def _check_frozen(trace: Trace, live: LiveOptions) -> None:
+def _check_frozen(trace: Trace, live: LiveOptions, *, steady: bool) -> None:
     frozen = trace.graph.frozen_inputs.values()
     if not frozen:
         return
     if any(step.token_scale not in (None, 1) for step in trace.transforms):
         raise InputError("Frozen inputs are sent as they are, so --token-scale cannot apply. Convert the trace first.")
-    if any((step.repeat or 1) > 1 for step in trace.transforms):
+    if steady or any((step.repeat or 1) > 1 for step in trace.transforms):
         raise InputError(
             "Copies of a frozen input are the same bytes, so the server would answer them from its cache. To repeat "
-            "a recording's shape with fresh prompts, run dagreplay convert on it first, and --repeat that."
+            "a recording's shape with fresh prompts, run dagreplay convert on it first, and replay that."
         )
     if any(item.key not in trace.graph.recorded and not item.unreplayable for item in frozen):
         raise InputError("A run folder keeps no recorded inputs. Replay the journal or branch log itself.")
@@ -171,11 +187,10 @@ def _check_frozen(trace: Trace, live: LiveOptions) -> None:
         log.warning("--extra-body is not added to frozen inputs.")
 
 
-def _check_open_files(graph: Graph, replay: ReplayOptions, live: LiveOptions) -> None:
+def _check_open_files(load: Load, live: LiveOptions) -> None:
     limit = raise_open_file_limit()
-    first_ns = min(play.lead.not_before_ns for play in graph.plays)
-    together = sum(play.lead.not_before_ns == first_ns for play in graph.plays)
-    at_once = min(replay.lanes, len(graph.plays)) if replay.lanes else together
+    resuming = sum(not play.caught.wait_ns for play in load.in_progress)
+    at_once = max(resuming, due_at_origin(load.source(0)))
     needed = -(-at_once // live.workers) + _FILES_BESIDE_SOCKETS
     if limit is not None and needed > limit:
         raise InputError(
@@ -193,13 +208,22 @@ async def _interruptible_preflight(graph: Graph, live: LiveOptions, stop: Deferr
     return task.result()
 
 
-def _announce(graph: Graph, lanes: int | None) -> None:
+def _announce(load: Load) -> None:
+    graph, options = load.graph, load.options
+    if options.steady:
+        primed_tokens = sum(graph.requests[serial % len(graph.requests)].input_length for serial in load.primers)
+        log.info(
+            f"Priming the cache for {counted(len(load.in_progress), 'play')} in progress, with {primed_tokens:,} "
+            f"tokens. Then {format_duration(options.warmup_s)} of warm-up, a window of "
+            f"{format_duration(options.duration_s)}, and at most {format_duration(options.grace_s)} for it to end."
+        )
+        return
     estimated = "about " if any(frozen.lengths_estimated for frozen in graph.frozen_inputs.values()) else ""
     log.info(
         f"Replaying {counted(len(graph.requests), 'request')} in {counted(len(graph.plays), 'play')}: "
         f"{estimated}{sum(r.input_length for r in graph.requests):,} tokens in, "
         f"{sum(r.output_length for r in graph.requests):,} out. "
-        f"It will take at least {format_duration(shortest_duration_ns(graph, lanes) / NS_PER_S)}."
+        f"It will take at least {format_duration(shortest_duration_ns(graph, load.source(0)) / NS_PER_S)}."
     )
 
 

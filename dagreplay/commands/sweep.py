@@ -1,17 +1,20 @@
 """`sweep`: simulates a grid of scenarios, and searches for the capacity at each."""
 
-import itertools
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import attrs
 
-from dagreplay.capacity.grid import BasePoint, checked_axes
-from dagreplay.capacity.options import SweepOptions, Targets
-from dagreplay.capacity.point import PLAYS_PER_LANE
+from dagreplay.capacity.finding import finding
+from dagreplay.capacity.grid import LOAD_KEYS, TRACE_KEYS, Axes, BasePoint, checked_axes
+from dagreplay.capacity.options import CoreOptions, SweepOptions
+from dagreplay.capacity.search import Searcher
 from dagreplay.capacity.sweep_folder import (
     CSV,
+    IDLE,
     SweepManifest,
+    Trial,
     Values,
     point_key,
     prepare_folder,
@@ -19,6 +22,7 @@ from dagreplay.capacity.sweep_folder import (
 )
 from dagreplay.capacity.sweep_result import Sweep
 from dagreplay.capacity.sweeping import Runner, open_pool
+from dagreplay.runs.targets import Targets
 from dagreplay.runs.writer import new_folder
 from dagreplay.server_files.loading import ServerOptions
 from dagreplay.server_files.writing import describe
@@ -27,16 +31,14 @@ from dagreplay.support.interrupts import Interrupted, signals_raised
 from dagreplay.support.keywords import with_keywords
 from dagreplay.support.output import replacing
 from dagreplay.support.ownership import OutputFolder
+from dagreplay.support.progress import progress_bar
 from dagreplay.support.version import VERSION
 from dagreplay.traces.graph_file import write_graph
 from dagreplay.traces.reading import ReadOptions
-from dagreplay.traces.trace import TraceLike, loaded_trace
+from dagreplay.traces.trace import Trace, TraceLike, loaded_trace
 from graphcore.errors import InputError
 from graphcore.options import ReplayOptions
 from graphcore.transforms import TraceOptions
-from sim.config import Recorded
-
-_MOST_REPLICAS_SEARCHED = 1024
 
 
 @with_keywords
@@ -46,6 +48,7 @@ def sweep(
     *,
     overwrite: bool = False,
     plan: SweepOptions,
+    cores: CoreOptions,
     targets: Targets,
     deployment: ServerOptions,
     replay: ReplayOptions,
@@ -54,48 +57,85 @@ def sweep(
 ) -> Sweep:
     """Simulate every combination in `vary`, or with targets, search each for the capacity.
 
+    A list in `vary` may mix the names of routers or queues with functions.
     An `out` that holds part of the same sweep is resumed.
     """
-    base, find = BasePoint(deployment, replay, targets), plan.find
-    axes = checked_axes(plan.vary or {}, find, base, shaping.time_scale)
-    grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    for values in grid:
-        base.point({**values, **({find: 1} if find else {})})
-    loaded = loaded_trace(trace, shaping, read_options)
-    base = attrs.evolve(base, options=(replay := loaded.replay_options(replay)))
+    find = plan.find
+    if find and not targets:
+        raise InputError("--find needs a target. Add --ttft-ms, --itl-ms or --play-time-s.")
+    axes = checked_axes(plan.vary or {}, find, _fixed(deployment, replay, shaping))
+    now, later = _split(shaping, axes)
+    loaded = loaded_trace(trace, now, read_options)
+    sets_load = bool({"lanes", "rate"} & {*axes, find})
+    options = loaded.replay_options(attrs.evolve(replay, steady=replay.steady or bool(find)))
+    if sets_load:  # A run folder's own load gives way.
+        options = attrs.evolve(options, lanes=replay.lanes, rate=replay.rate)
+    base = BasePoint(deployment, options, later, targets, axes)
+    grid = base.grid()
+    scenarios = [base.point(Trial({**values, **({find: 1} if find else {})})).scenario for values in grid]
+    for scenario in scenarios:
+        targets.require_measurable(scenario)
     loaded.warn_of_estimates()
-    graph, scenario = loaded.graph, deployment.scenario()
-    if isinstance(scenario.config, Recorded) and "model" not in axes and (targets.ttft_ms or targets.itl_ms):
-        raise InputError("The recorded model has no token times. Use --play-time-s, or another model.")
-    if find == "lanes" and len(graph.plays) < PLAYS_PER_LANE:
-        raise InputError("One play cannot keep even one lane busy. Make more with --repeat.")
-    manifest = SweepManifest(
-        dagreplay_version=VERSION,
-        trace_digest=write_graph(graph),
-        plays=len(graph.plays),
-        options=as_stored({**loaded.options(), **attrs.asdict(base.options)}),
-        server=as_stored(describe(scenario)),
-        targets=as_stored(attrs.asdict(targets)),
-        vary=axes,
-        find=find,
-        cautions=loaded.cautions(1 if find == "lanes" or "lanes" in axes else replay.lanes),
-    )
+    manifest = _manifest(loaded, base, plan, sets_load)
     folder = OutputFolder(new_folder("sweep") if out is None else Path(out), "sweep", loaded.files)
     with folder.locked():
-        prepare_folder(folder, manifest, overwrite=overwrite, has_python=bool(scenario.functions or scenario.latency))
+        has_python = any(scenario.functions or scenario.latency for scenario in scenarios)
+        prepare_folder(folder, manifest, overwrite=overwrite, has_python=has_python)
         try:
-            with signals_raised(), closing(open_pool(graph, plan.jobs, plan.ray)) as pool:
-                runner = Runner(folder.path, base, pool, manifest.points)
+            with (
+                signals_raised(),
+                closing(open_pool(loaded.graph, cores.jobs, cores.ray)) as pool,
+                progress_bar("Sweeping", None if find else len(grid)) as show,
+            ):
+                runner = Runner(folder.path, base.point, pool, show, manifest.points)
                 if find:
-                    highest = len(graph.plays) // PLAYS_PER_LANE if find == "lanes" else _MOST_REPLICAS_SEARCHED
-                    runner.search(grid, find, highest)
+                    runner.run_together(
+                        finding(
+                            given,
+                            base.point(Trial(given, IDLE)),
+                            Searcher(find, targets.attainment, plan.budget_requests),
+                        )
+                        for given in grid
+                    )
                 else:
-                    runner.rows(grid)
+                    runner.rows([Trial(values) for values in grid])
         except Interrupted as interrupt:
             interrupt.result = _conclude(folder.path, manifest, grid)
             raise
         manifest.complete = True
         return _conclude(folder.path, manifest, grid)
+
+
+def _fixed(deployment: ServerOptions, replay: ReplayOptions, shaping: TraceOptions) -> dict[str, Any]:
+    usual = attrs.asdict(TraceOptions())
+    shaped = {key: value for key, value in attrs.asdict(shaping).items() if value != usual[key]}
+    load = {key: value for key in LOAD_KEYS if (value := getattr(replay, key)) is not None}
+    return {**shaped, **load, **(deployment.settings or {})}
+
+
+def _split(shaping: TraceOptions, axes: Axes) -> tuple[TraceOptions, TraceOptions]:
+    """What to do to the trace once, and what for each point. Options must keep their order, varied or not."""
+    varied = axes.keys() & TRACE_KEYS
+    if not varied:
+        return shaping, TraceOptions()
+    if varied & {"only", "plays"}:
+        return TraceOptions(), shaping
+    return TraceOptions(only=shaping.only, plays=shaping.plays), attrs.evolve(shaping, only=None, plays=None)
+
+
+def _manifest(loaded: Trace, base: BasePoint, plan: SweepOptions, sets_load: bool) -> SweepManifest:
+    later = {key: value for key, value in attrs.asdict(base.shaping).items() if value != getattr(TraceOptions(), key)}
+    return SweepManifest(
+        dagreplay_version=VERSION,
+        trace_digest=write_graph(loaded.graph),
+        plays=len(loaded.graph.plays),
+        options=as_stored({**loaded.options(), **later, **attrs.asdict(base.options)}),
+        server=as_stored(describe(base.deployment.scenario())),
+        targets=as_stored(attrs.asdict(base.targets)),
+        vary={key: list(values) for key, values in base.axes.items()},
+        find=plan.find,
+        cautions=loaded.cautions(sets_arrivals=sets_load or bool(base.options.lanes or base.options.rate)),
+    )
 
 
 def _conclude(folder: Path, manifest: SweepManifest, grid: list[Values]) -> Sweep:
@@ -104,6 +144,7 @@ def _conclude(folder: Path, manifest: SweepManifest, grid: list[Values]) -> Swee
     from dagreplay.reporting.page import report
 
     order = {point_key(values): position for position, values in enumerate(grid)}
+    manifest.points = list({point_key(values): values for values in manifest.points}.values())
     manifest.points.sort(
         key=lambda v: (order[point_key({key: v[key] for key in manifest.vary})], v.get(manifest.find or "", 0))
     )

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 import attrs
 
-from graphcore.graph import Graph, Play, Request
-from graphcore.record import FAILURES, Record
+from graphcore.graph import Play, Request
+from graphcore.record import FAILURES, Gate, Record
+from graphcore.window import Window
 
 
 @attrs.frozen
@@ -19,34 +21,71 @@ class Terms:
     cut_off: bool
     complete: bool
     cut_off_due_ns: int | None
+    steady: bool
+    window: Window | None
+    ended_as_planned: bool
+    """A steady run that nothing stopped early."""
     template_tokens: Sequence[Mapping[str, int]]
     """For each URL and model, what the server adds to a prompt."""
 
 
-def breaches(graph: Graph, records: Sequence[Record], terms: Terms) -> Iterator[str]:
-    by_id = {record.request_id: record for record in records}
+@attrs.frozen
+class Admitted:
+    """A logged admission, and its requests with the ids that their records have."""
+
+    play: Play
+    kind: Literal["whole", "primers", "rest"]
+    play_number: int
+    copy: int
+    lane: int | None
+    due_ns: int
+    gate: Gate
+    gated_by: str | None
+
+
+def request_faults(
+    plays: Sequence[Play], records: Sequence[Record], by_id: Mapping[str, Record], terms: Terms
+) -> Iterator[str]:
+    known = {request.id for play in plays for request in play.requests}
     if len(by_id) < len(records):
         repeats = Counter(record.request_id for record in records).items()
         yield from (f"{request_id}: recorded {count} times" for request_id, count in repeats if count > 1)
-    yield from (
-        f"{request_id}: recorded, but not in the trace" for request_id in by_id if request_id not in graph.index_of
-    )
-    for play in graph.plays:
+    stranger = "recorded, but never admitted" if terms.steady else "recorded, but not in the trace"
+    yield from (f"{request_id}: {stranger}" for request_id in by_id if request_id not in known)
+    for play in plays:
         failed = [r.id for r in play.requests if (record := by_id.get(r.id)) and record.status in FAILURES]
         lead = by_id.get(play.lead.id)
         for request in play.requests:
             record = by_id.get(request.id)
             if record is None:
-                if terms.complete:
+                if terms.complete and (not terms.steady or _was_next_in_line(request, by_id)):
                     yield f"{request.id}: has no record"
                 continue
             fault = _record_fault(play, request, record, lead) or _length_fault(request, record, terms)
-            fault = fault or _drain_fault(request, record, failed, terms)
+            fault = fault or _drain_fault(request, record, failed, terms) or _phase_fault(record, terms)
             if not fault and record.due_perf_ns is not None and request is not play.lead:
                 fault = _deadline_fault(play.lead, request, record, by_id, terms)
             if fault:
                 yield f"{request.id}: {fault}"
-    yield from _admission_faults(graph, by_id, terms)
+
+
+def _was_next_in_line(request: Request, by_id: Mapping[str, Record]) -> bool:
+    return all((parent := by_id.get(edge.parent)) and parent.due_perf_ns for edge in request.edges)
+
+
+def _phase_fault(record: Record, terms: Terms) -> str | None:
+    if (record.phase is not None) != terms.steady:
+        return "has no phase" if terms.steady else "has a phase, but the run was not steady"
+    window, start_ns = terms.window, record.start_perf_ns
+    if window is None or start_ns is None:
+        return None
+    phase = ("warmup", "measured", "drain")[(start_ns >= window.start_ns) + (start_ns >= window.end_ns)]
+    if record.phase != phase:
+        return f"started in the phase {phase}, not {record.phase}"
+    gave_up_early = (record.end_perf_ns or 0) < window.give_up_ns and terms.ended_as_planned
+    if phase == "measured" and record.status == "cancelled" and gave_up_early:
+        return "was measured, but was cancelled before the grace had passed"
+    return None
 
 
 def _record_fault(play: Play, request: Request, record: Record, lead: Record | None) -> str | None:
@@ -123,10 +162,10 @@ def _deadline_fault(
             return f"was released without the {'dispatch' if gate == 'floor' else gate} of {parent_id}"
         if event_ns + delay_ns > latest[0]:
             latest = (event_ns + delay_ns, gate, parent_id)
-    return _mismatch(record, *latest)
+    return mismatch(record, *latest)
 
 
-def _mismatch(record: Record, due_ns: int, gate: str, gated_by: str | None) -> str | None:
+def mismatch(record: Record, due_ns: int, gate: str, gated_by: str | None) -> str | None:
     if record.start_perf_ns is not None and record.start_perf_ns < due_ns:
         return f"started {due_ns - record.start_perf_ns} ns early"
     if record.due_perf_ns != due_ns:
@@ -134,58 +173,3 @@ def _mismatch(record: Record, due_ns: int, gate: str, gated_by: str | None) -> s
     if (record.gate, record.gated_by) != (gate, gated_by):
         return f"its gate is {gate} of {gated_by}, not {record.gate} of {record.gated_by}"
     return None
-
-
-def _admission_faults(graph: Graph, by_id: Mapping[str, Record], terms: Terms) -> Iterator[str]:
-    first_arrival_ns = min(play.lead.not_before_ns for play in graph.plays)
-    last_in_lane: dict[int, Play] = {}
-    waits_ns = _backoffs_ns(graph, by_id)
-    for number, play in enumerate(graph.plays):
-        lead = by_id.get(play.lead.id)
-        if lead is None or lead.due_perf_ns is None:
-            if lead and lead.lane is not None:
-                last_in_lane[lead.lane] = play
-            continue
-        if terms.lanes is None:
-            fault = _mismatch(lead, terms.origin_ns + play.lead.not_before_ns - first_arrival_ns, "admission", None)
-        elif lead.lane is None or not 0 <= lead.lane < terms.lanes:
-            fault = f"ran on lane {lead.lane}, of {terms.lanes}"
-        else:
-            before, last_in_lane[lead.lane] = last_in_lane.get(lead.lane), play
-            if before is None and number < terms.lanes:
-                fault = _mismatch(lead, terms.origin_ns, "admission", None)
-            else:
-                fault = _handover_fault(lead, before, by_id, waits_ns) if terms.complete else None
-        if fault:
-            yield f"{play.lead.id}: {fault}"
-
-
-def _backoffs_ns(graph: Graph, by_id: Mapping[str, Record]) -> dict[str, int]:
-    """For each play that the server turned away, how long its lane must wait afterwards."""
-    asked_ns: dict[str, int] = {}
-    for record in by_id.values():
-        if record.retry_after_ns is not None:
-            asked_ns[record.play_id] = max(record.retry_after_ns, asked_ns.get(record.play_id, 0))
-    waits_ns = {}
-    in_a_row: Counter[int | None] = Counter()
-    for play in graph.plays if asked_ns else ():
-        lane = lead.lane if (lead := by_id.get(play.lead.id)) else None
-        if play.id in asked_ns:
-            waits_ns[play.id] = asked_ns[play.id] or min(2 ** min(in_a_row[lane], 5), 30) * 10**9
-        in_a_row[lane] = in_a_row[lane] + 1 if play.id in asked_ns else 0
-    return waits_ns
-
-
-def _handover_fault(
-    lead: Record, before: Play | None, by_id: Mapping[str, Record], waits_ns: Mapping[str, int]
-) -> str | None:
-    if before is None:
-        return "took an unused lane out of turn"
-    earlier = [by_id[request.id] for request in before.requests if request.id in by_id]
-    if any(record.status == "cancelled" for record in earlier):
-        return f"took the lane of play {before.id}, which had not drained"
-    free_ns = max((record.end_perf_ns or 0 for record in earlier), default=0)
-    drainers = [record.request_id for record in earlier if record.end_perf_ns == free_ns]
-    gated_by = lead.gated_by if lead.gated_by in drainers else next(iter(drainers), None)
-    wait_ns = waits_ns.get(before.id, 0)
-    return _mismatch(lead, free_ns + wait_ns, "backoff" if wait_ns else "admission", gated_by)

@@ -10,7 +10,16 @@ from dagreplay.runs.results import RequestMetric, SpreadMetric
 from graphcore.transforms import TraceOptions, combined
 from live.credentials import split_credentials
 
-_NEW_FIGURES = {"never_sent", "connect_ms", "unmeasured", "output_rate_is_lower_bound", "all_lanes_busy", "cache_reuse"}
+_NEW_METRICS = dict.fromkeys(("user_tokens_per_s", "replica_balance", "steady", "targets"))
+_NEW_FIGURES = {
+    *_NEW_METRICS,
+    "never_sent",
+    "connect_ms",
+    "unmeasured",
+    "output_rate_is_lower_bound",
+    "all_lanes_busy",
+    "cache_reuse",
+}
 _NOW_COUNTING_THE_UNFINISHED = {
     *get_args(RequestMetric),
     *("play_time_ms", "input_tokens_per_s", "output_tokens_per_s", "left_out", "ideal_cache_reuse"),
@@ -38,7 +47,7 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
         "options": options,
         "cautions": [_OLD_RULES] if counts["cancellations"] or counts["timeouts"] else [],
         "counts": counts | {"never_sent": 0},
-        "metrics": metrics | spreads | {"unmeasured": {}, "output_rate_is_lower_bound": False},
+        "metrics": metrics | spreads | _NEW_METRICS | {"unmeasured": {}, "output_rate_is_lower_bound": False},
         "outcome": "failed" if failed else "cut_off" if stored["cut_off"] else "ok",
     }
 

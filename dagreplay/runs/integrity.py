@@ -13,10 +13,21 @@ from pathlib import Path
 import msgspec
 
 from dagreplay.runs.format_1 import comparable_figures
-from dagreplay.runs.layout import GRAPH, MANIFEST, RECORDS, FileSum, Manifest
+from dagreplay.runs.layout import ADMISSIONS, GRAPH, MANIFEST, RECORDS, FileSum, Manifest
 
 _READ_BYTES = 2**22
-_RESULTS = ("origin_perf_ns", "options", "cut_off", "counts", "metrics", "outcome", "verdict", "exit_code", "files")
+_RESULTS = (
+    "origin_perf_ns",
+    "options",
+    "cut_off",
+    "window",
+    "counts",
+    "metrics",
+    "outcome",
+    "verdict",
+    "exit_code",
+    "files",
+)
 
 
 def extended(file_sum: FileSum, data: bytes) -> FileSum:
@@ -35,17 +46,29 @@ def _plain(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def damage(folder: Path, manifest: Manifest, recompute: Callable[[], Manifest], *, thorough: bool) -> Iterator[str]:
+def damage(
+    folder: Path,
+    manifest: Manifest,
+    recompute: Callable[[], Manifest],
+    admissions_crc32: Callable[[], int],
+    *,
+    thorough: bool,
+) -> Iterator[str]:
     """What is wrong with a folder. Unless `thorough`, records that match their checksum are taken as right."""
     with (folder / GRAPH).open("rb") as graph:
         if hashlib.file_digest(graph, "sha256").hexdigest() != manifest.trace_digest:
             yield f"{GRAPH} does not match the digest in {MANIFEST}"
     if not manifest.complete:
         return
+    if missing := [name for name in manifest.files if not (folder / name).is_file()]:
+        yield f"{missing[0]} is missing"
+        return
     changed = {name for name, expected in manifest.files.items() if _crc32(folder / name) != expected.crc32}
     for name in changed:
         if (lines := _line_count(folder / name)) != manifest.files[name].lines:
             yield f"{name} has {lines:,} lines, but the run wrote {manifest.files[name].lines:,}"
+    if ADMISSIONS in changed and admissions_crc32() != manifest.files[ADMISSIONS].crc32:
+        yield f"{ADMISSIONS} has other admissions than the run wrote"
     has_checksums = bool(manifest.files)  # Format 1 has none.
     if not has_checksums and (lines := _line_count(folder / RECORDS)) != manifest.counts["requests"]:
         yield f"{RECORDS} has {lines:,} lines for {manifest.counts['requests']:,} requests"

@@ -5,17 +5,20 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from dagreplay.runs.results import Counts, Metrics
-from dagreplay.support.ownership import RUN_FILES
+from dagreplay.runs.targets import Targets
+from dagreplay.support.ownership import OPTIONAL_RUN_FILES, RUN_FILES
 from graphcore.declaring import stored_as
 from graphcore.options import CutOff, Ending, ReplayOptions
+from graphcore.window import Window
 
 FORMAT_VERSION = 2
 
 MANIFEST, RECORDS, GRAPH, REPLICAS, OUTPUTS = RUN_FILES
+(ADMISSIONS,) = OPTIONAL_RUN_FILES
 APPENDED_FILES = (RECORDS, REPLICAS, OUTPUTS)
 
 Mode = Literal["sim", "live", "imported"]
-Outcome = Literal["ok", "cut_off", "stalled", "failed", "incomplete"]
+Outcome = Literal["ok", "cut_off", "stalled", "missed", "failed", "incomplete"]
 
 
 class Opening(Struct, kw_only=True):
@@ -42,6 +45,15 @@ class Opening(Struct, kw_only=True):
         return stored_as(ReplayOptions, self.options)
 
     @property
+    def targets(self) -> Targets:
+        return stored_as(Targets, self.options)
+
+    @property
+    def replicas(self) -> int:
+        """Or URLs."""
+        return len(self.server["endpoints"]) if "endpoints" in self.server else self.server.get("replicas", 1)
+
+    @property
     def loose_lengths(self) -> bool:
         return bool(self.options.get("loose_lengths"))
 
@@ -56,6 +68,7 @@ class Manifest(Opening, kw_only=True):
 
     first_failure: str | None = None
     cut_off: CutOff | None = None
+    window: Window | None = None
     client_stall_ns: int = 0
     plays_never_started: list[str]
     counts: Counts
@@ -67,7 +80,7 @@ class Manifest(Opening, kw_only=True):
     results_crc32: int | None = None
 
     def ending(self) -> Ending:
-        return Ending(self.cut_off, self.counts["rejected_notices"], self.client_stall_ns)
+        return Ending(self.cut_off, self.counts["rejected_notices"], self.client_stall_ns, self.window)
 
 
 class Output(Struct):

@@ -39,9 +39,10 @@ def _loads(tally: Tally) -> dict[str, Floats]:
     # Moving each replica to a time of its own lets one count serve them all.
     shift_ns = replicas * (ends_ns.max(initial=0) - starts_ns.min(initial=0) + 1)
     batch = in_flight_at((starts_ns + ends_ns) / 2 + shift_ns, starts_ns + shift_ns, ends_ns + shift_ns)
-    prompts = column["usage_prompt_tokens"][tally.has_status("ok")]
-    uncached = prompts - column["usage_cached_tokens"][tally.has_status("ok")]
-    return {"batch": np.maximum(batch, 1), "prompt_tokens": uncached, "context_tokens": prompts}
+    ok = tally.has_status("ok") & tally.measured
+    prompts = column["usage_prompt_tokens"][ok]
+    uncached = prompts - column["usage_cached_tokens"][ok]
+    return {"batch": np.maximum(batch, 1)[tally.measured[served]], "prompt_tokens": uncached, "context_tokens": prompts}
 
 
 def fitted_range(tallies: Iterable[Tally]) -> Fitted:

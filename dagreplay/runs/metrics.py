@@ -2,12 +2,26 @@
 
 import numpy as np
 
+from dagreplay.runs.attainment import attainment
 from dagreplay.runs.request_metrics import Floats, Mask, RequestMetrics, play_times_ms, request_metrics
-from dagreplay.runs.results import Counts, Gap, Metrics, RequestMetric, Spread, Statistic, Throughput
+from dagreplay.runs.results import (
+    Counts,
+    Gap,
+    Metrics,
+    ReplicaBalance,
+    RequestMetric,
+    Spread,
+    Statistic,
+    Throughput,
+    UserSpeed,
+)
+from dagreplay.runs.scope import Scope, admitted_plays, any_in_play, busy_scope, judged_scope, play_ends_ns, whole_scope
+from dagreplay.runs.steadiness import steadiness
 from dagreplay.runs.tally import PROMPT_PARTS, Tally
-from graphcore.options import Ending
+from dagreplay.runs.targets import Targets
+from graphcore.options import Ending, ReplayOptions
 from graphcore.shape import ideal_cache_reuse
-from graphcore.units import NS_PER_MS, NS_PER_S
+from graphcore.units import NS_PER_MS
 
 _PERCENTILES: dict[Statistic, int] = {"p50": 50, "p90": 90, "p95": 95, "p99": 99}
 _ENDLESS = 1e18
@@ -44,19 +58,11 @@ def per_request(tally: Tally) -> RequestMetrics:
     return request_metrics(tally.columns, tally.has_status("ok"), tally.was_cut_short())
 
 
-def request_spread(measured: RequestMetrics, metric: RequestMetric, among: Mask | slice = slice(None)) -> Spread | None:
+def request_spread(measured: RequestMetrics, metric: RequestMetric, among: Mask) -> Spread | None:
     exact_ms = measured.exact_ms[metric]
     if np.isnan(exact_ms).all() and not np.isnan(measured.exact_ms["time_to_eof_ms"]).all():
         return None  # Even finished requests lack it, so the waits of the others say nothing about it.
     return spread(exact_ms[among], measured.at_least_ms(metric)[among])
-
-
-def play_ends_ns(tally: Tally) -> Floats:
-    return np.fmax.reduceat(tally.columns["end_perf_ns"], tally.first_index)
-
-
-def _any_in_play(tally: Tally, requests: Mask) -> Mask:
-    return np.logical_or.reduceat(requests, tally.first_index)
 
 
 def per_play_ms(tally: Tally) -> Floats:
@@ -65,31 +71,11 @@ def per_play_ms(tally: Tally) -> Floats:
 
 def unfinished_play_times_ms(tally: Tally, ending: Ending) -> Floats:
     """How long each play had run when a cut-off or a timeout stopped it; NaN for the others."""
-    cancelled = _any_in_play(tally, tally.has_status("cancelled"))
-    stopped = cancelled | _any_in_play(tally, tally.has_status("timeout"))
-    spoilt = _any_in_play(tally, tally.has_status("error") | (tally.columns["client_stall_ns"] > 0))
+    cancelled = any_in_play(tally, tally.has_status("cancelled"))
+    stopped = cancelled | any_in_play(tally, tally.has_status("timeout"))
+    spoilt = any_in_play(tally, tally.has_status("error") | (tally.columns["client_stall_ns"] > 0))
     ends_ns = np.fmax(play_ends_ns(tally), np.where(cancelled, ending.cut_off.at_perf_ns if ending.cut_off else 0, 0))
     return np.where(stopped & ~spoilt, ends_ns - tally.columns["start_perf_ns"][tally.lead_index], np.nan) / NS_PER_MS
-
-
-def admitted_plays(tally: Tally) -> Mask:
-    lead_events = np.fmax(tally.columns["due_perf_ns"], tally.columns["end_perf_ns"])[tally.lead_index]
-    return np.asarray(~np.isnan(lead_events))
-
-
-def busy_until_ns(tally: Tally, lanes: int | None, ending: Ending) -> float | None:
-    """When the first lane ran out of plays. None if the lanes were never all busy."""
-    admitted = admitted_plays(tally)
-    if lanes is None or admitted.sum() < lanes:
-        return None
-    if ending.cut_off and not admitted.all():
-        return ending.cut_off.at_perf_ns
-    ends_ns = play_ends_ns(tally)
-    if ending.cut_off:
-        ends_ns[_any_in_play(tally, tally.has_status("cancelled"))] = ending.cut_off.at_perf_ns
-    lane_ends_ns = np.full(lanes, np.nan)
-    np.fmax.at(lane_ends_ns, tally.columns["lane"][tally.lead_index][admitted].astype(int), ends_ns[admitted])
-    return None if np.isnan(lane_ends_ns).any() else float(lane_ends_ns.min())
 
 
 def counts(tally: Tally, ending: Ending) -> Counts:
@@ -97,9 +83,10 @@ def counts(tally: Tally, ending: Ending) -> Counts:
     admitted = admitted_plays(tally)[tally.play_number]
 
     def children_with(requests: Mask) -> int:
-        return int(np.count_nonzero(np.bincount(tally.child_number[requests] + 1)[1:]))
+        return np.unique(tally.child_number[requests & (tally.child_number >= 0)]).size
 
-    truncated = children_with(admitted & ~ok)
+    # Every steady run ends in the middle of its plays, which loses nothing.
+    lost = admitted & ~ok & ~(tally.is_steady & tally.has_status("cancelled"))
     return {
         "requests": len(ok),
         "ok": int(ok.sum()),
@@ -110,28 +97,34 @@ def counts(tally: Tally, ending: Ending) -> Counts:
         "skipped": int(tally.has_status("skipped").sum()),
         "unreplayable": int(tally.has_status("unreplayable").sum()),
         "children_spawned": children_with(sent),
-        "children_completed": children_with(admitted) - truncated,
-        "truncated_children": truncated,
-        "suppressed_joins": int((tally.joins & admitted & ~sent).sum()),
+        "children_completed": children_with(admitted) - children_with(admitted & ~ok),
+        "truncated_children": children_with(lost),
+        "suppressed_joins": int((tally.joins & lost & ~sent).sum()),
         "early_starts": tally.early_starts,
         "rejected_notices": ending.rejected_notices,
         "length_mismatches": tally.length_mismatches,
     }
 
 
-def _throughput(tally: Tally, origin_ns: int, until_ns: float) -> Throughput:
+def throughput(tally: Tally, scope: Scope) -> Throughput:
     """Tokens count when they arrive: a prompt's with the first token, and a reply's evenly from there to its last."""
-    column, ok, duration_s = tally.columns, tally.has_status("ok"), float(until_ns - origin_ns) / NS_PER_S
+    column, ok, duration_s = tally.columns, tally.has_status("ok"), scope.duration_s
     answered = ok | (tally.was_cut_short() & ~np.isnan(column["first_token_perf_ns"]))
     first_ns = np.fmin(column["first_token_perf_ns"], column["end_perf_ns"])
-    rows = np.flatnonzero(answered & (first_ns <= until_ns))
-    first_ns, last_ns = first_ns[rows], np.fmin(column["last_token_perf_ns"], column["end_perf_ns"])[rows]
-    output = np.where(ok, column["usage_completion_tokens"], column["streamed_tokens"])[rows]
-    late = last_ns > until_ns
-    output[late] = 1 + (output[late] - 1) * (until_ns - first_ns[late]) / (last_ns - first_ns)[late]
+    last_ns = np.fmin(column["last_token_perf_ns"], column["end_perf_ns"])
+    rows = np.flatnonzero(answered & (first_ns <= scope.until_ns) & (scope.opens_the_run | (last_ns > scope.from_ns)))
+    first_ns, last_ns = first_ns[rows], last_ns[rows]
+    output, begun = (
+        np.where(ok, column["usage_completion_tokens"], column["streamed_tokens"])[rows],
+        scope.holds(first_ns),
+    )
+    cut = ~begun | (last_ns > scope.until_ns)
+    inside = scope.overlap_ns(first_ns[cut], last_ns[cut])
+    output[cut] = begun[cut] + (output[cut] - 1) * inside / (last_ns - first_ns)[cut]
+    rows = rows[begun]
     prompt = column["usage_prompt_tokens"][rows]
     for at in np.flatnonzero(np.isnan(prompt) & ~ok[rows]):  # Usage comes last, so take the trace's word.
-        request = tally.graph.requests[rows[at]]
+        request = tally.graph.requests[tally.serials[rows[at]] % len(tally.graph.requests)]
         prompt[at] = np.nan if request.frozen and request.frozen.lengths_estimated else request.input_length
 
     def rate(amount: float) -> float | None:
@@ -140,19 +133,48 @@ def _throughput(tally: Tally, origin_ns: int, until_ns: float) -> Throughput:
 
     return Throughput(
         duration_s=duration_s,
-        requests_per_s=rate(int(np.count_nonzero(ok & (column["end_perf_ns"] <= until_ns)))),
+        requests_per_s=rate(int(np.count_nonzero(ok & scope.holds(column["end_perf_ns"])))),
         input_tokens_per_s=rate(prompt.sum()),
         output_tokens_per_s=rate(output.sum()),
     )
 
 
-def metrics(tally: Tally, origin_ns: int, lanes: int | None, ending: Ending) -> Metrics:
-    column, ok, sent, cut_short = tally.columns, tally.has_status("ok"), tally.was_sent(), tally.was_cut_short()
-    end_ns = np.fmax.reduce(column["end_perf_ns"], initial=ending.cut_off.at_perf_ns if ending.cut_off else origin_ns)
-    busy_ns = busy_until_ns(tally, lanes, ending)
+def play_spread_ms(tally: Tally, ending: Ending, among: Mask) -> Spread | None:
+    return spread(per_play_ms(tally)[among], unfinished_play_times_ms(tally, ending)[among])
+
+
+def _user_speed(itl_ms: Floats) -> UserSpeed | None:
+    if not (speeds := 1000 / itl_ms[itl_ms > 0]).size:
+        return None
+    p10, p50 = np.percentile(speeds, [10, 50]).tolist()
+    return UserSpeed(mean=float(speeds.mean()), p50=p50, p10=p10)
+
+
+def _replica_balance(tally: Tally, served: Mask, replicas: int) -> ReplicaBalance | None:
+    column = tally.columns
+    served = served & ~np.isnan(column["replica"])
+    if replicas < 2 or not served.any():
+        return None
+    numbers = column["replica"][served].astype(int)
+    requests = np.bincount(numbers, minlength=replicas)
+    busy_ns = np.bincount(numbers, (column["end_perf_ns"] - column["start_perf_ns"])[served], replicas)
+    return ReplicaBalance(
+        requests=requests.tolist(),
+        busiest=int(busy_ns.argmax()),
+        busiest_over_mean=float(busy_ns.max() / busy_ns.mean()) if busy_ns.any() else 1.0,
+    )
+
+
+def metrics(
+    tally: Tally, origin_ns: int, replay: ReplayOptions, targets: Targets, ending: Ending, replicas: int
+) -> Metrics:
+    column, scope = tally.columns, whole_scope(tally, origin_ns, ending)
+    among, was_sent = scope.requests, tally.was_sent()
+    ok, sent, cut_short = (among & mask for mask in (tally.has_status("ok"), was_sent, tally.was_cut_short()))
+    busy = busy_scope(tally, origin_ns, replay.lanes, ending)
     cached, prompt = column["usage_cached_tokens"], column["usage_prompt_tokens"]
     reported = ok & (cached <= prompt) & (prompt > 0)
-    released = int((~np.isnan(column["due_perf_ns"])).sum())
+    released = int((among & ~np.isnan(column["due_perf_ns"])).sum())
     measured, totals = per_request(tally), tally.batching_totals
     has_usage = ~np.isnan(column["usage_completion_tokens"])
     gaps: dict[Gap, Mask] = {
@@ -162,25 +184,33 @@ def metrics(tally: Tally, origin_ns: int, lanes: int | None, ending: Ending) -> 
         "client_stall": (ok | cut_short) & (column["client_stall_ns"] > 0),
         "no_cached_count": ok & ~reported,
     }
+    earlier = tally.serials[column["start_perf_ns"] < scope.from_ns].tolist()
+    judged = judged_scope(tally, origin_ns, replay.lanes, ending) if targets else None
     return {
-        **_throughput(tally, origin_ns, end_ns),
-        "all_lanes_busy": None if busy_ns is None else _throughput(tally, origin_ns, busy_ns),
+        **throughput(tally, scope),
+        "all_lanes_busy": throughput(tally, busy) if busy else None,
         "output_rate_is_lower_bound": measured.chunks_are_packed
-        and bool((column["stream_chunks"][cut_short] > 0).any()),
-        "ttft_ms": request_spread(measured, "ttft_ms"),
-        "itl_ms": request_spread(measured, "itl_ms"),
-        "latency_ms": request_spread(measured, "latency_ms"),
-        "time_to_eof_ms": request_spread(measured, "time_to_eof_ms"),
-        "play_time_ms": spread(per_play_ms(tally), unfinished_play_times_ms(tally, ending)),
-        "connect_ms": spread(column["connect_ns"] / NS_PER_MS),
-        "lateness_ms": spread((column["start_perf_ns"] - column["due_perf_ns"]) / NS_PER_MS),
-        "left_out": int((~ok & ~cut_short).sum()),
+        and bool((column["stream_chunks"][tally.was_cut_short()] > 0).any()),
+        "ttft_ms": request_spread(measured, "ttft_ms", among),
+        "itl_ms": request_spread(measured, "itl_ms", among),
+        "latency_ms": request_spread(measured, "latency_ms", among),
+        "time_to_eof_ms": request_spread(measured, "time_to_eof_ms", among),
+        "play_time_ms": play_spread_ms(tally, ending, scope.plays),
+        "connect_ms": spread(column["connect_ns"][among] / NS_PER_MS),
+        "lateness_ms": spread((column["start_perf_ns"] - column["due_perf_ns"])[among] / NS_PER_MS),
+        "user_tokens_per_s": _user_speed(measured.exact_ms["itl_ms"][among]),
+        "left_out": int((among & ~ok & ~cut_short).sum()),
         "without_usage": int((ok & ~has_usage).sum()),
         "unmeasured": {gap: int(lacking.sum()) for gap, lacking in gaps.items()},
         "floor_gated_share": tally.floor_gated / released if released else None,
         "cache_reuse": float(cached[reported].sum() / prompt[reported].sum()) if reported.any() else None,
-        "ideal_cache_reuse": ideal_cache_reuse(tally.graph, sent.tolist()) if sent.any() else None,
+        "ideal_cache_reuse": ideal_cache_reuse(tally.graph, tally.serials[sent].tolist(), earlier)
+        if sent.any()
+        else None,
         "prompt_tokens": {name: totals[name] for name in PROMPT_PARTS} if totals else None,
         "mean_queued_ms": totals["queued_ns"] / int(ok.sum()) / NS_PER_MS if totals else None,
         "preemptions": totals.get("preemptions"),
+        "replica_balance": _replica_balance(tally, sent, replicas),
+        "steady": steadiness(tally, scope, origin_ns, replay, ending) if tally.is_steady else None,
+        "targets": attainment(tally, measured, per_play_ms(tally), targets, judged, ending) if judged else None,
     }

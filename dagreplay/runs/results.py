@@ -31,6 +31,55 @@ class Throughput(TypedDict):
     output_tokens_per_s: float | None
 
 
+class UserSpeed(TypedDict):
+    """Of 1000 / ITL. The slowest tenth lie below `p10`."""
+
+    mean: float
+    p50: float
+    p10: float
+
+
+class ReplicaBalance(TypedDict):
+    requests: list[int]
+    busiest: int
+    busiest_over_mean: float
+    """By the time that requests spent on each."""
+
+
+class Steadiness(TypedDict):
+    priming_s: float
+    window_start_s: float
+    """After the origin."""
+    measured: int
+    unfinished: int
+    """The measured requests that had not ended when the run did."""
+    mean_plays: float | None
+    mean_in_flight: float | None
+    mean_prompt_tokens: float | None
+    halves_differ: dict[str, list[float]]
+    """For each figure on which the window's halves disagree, its value in each."""
+    growing_queue: list[float] | None
+    """If they grew throughout: the mean requests that waited for a first token, in each quarter."""
+    expected_requests_per_s: float | None
+    """What the rate sends in the long run, if the window's load was clearly another."""
+
+
+class Attainment(TypedDict):
+    met: bool
+    attainment: float
+    """The lesser of the two shares below."""
+    plain_attainment: float
+    """Without the omitted requests."""
+    goodput_per_s: float | None
+    requests_met: int
+    requests_judged: int
+    requests_omitted: float
+    requests_unknown: int
+    """Of those judged, how many missed only because a figure could not be measured."""
+    plays_met: int | None
+    plays_judged: int | None
+
+
 class Metrics(Throughput):
     all_lanes_busy: Throughput | None
     output_rate_is_lower_bound: bool
@@ -41,6 +90,7 @@ class Metrics(Throughput):
     play_time_ms: Spread | None
     connect_ms: Spread | None
     lateness_ms: Spread | None
+    user_tokens_per_s: UserSpeed | None
     left_out: int
     without_usage: int
     unmeasured: dict[Gap, int]
@@ -50,6 +100,9 @@ class Metrics(Throughput):
     prompt_tokens: dict[PromptPart, int] | None
     mean_queued_ms: float | None
     preemptions: int | None
+    replica_balance: ReplicaBalance | None
+    steady: Steadiness | None
+    targets: Attainment | None
 
 
 class Counts(TypedDict):

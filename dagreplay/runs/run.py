@@ -1,5 +1,6 @@
 """A run folder, opened."""
 
+import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +9,23 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import msgspec
 
 from dagreplay.runs import format_1
+from dagreplay.runs.admissions import graph_as_admitted, play_as_admitted
 from dagreplay.runs.integrity import damage, results_crc32
-from dagreplay.runs.layout import FORMAT_VERSION, GRAPH, MANIFEST, OUTPUTS, RECORDS, REPLICAS, Manifest, Opening, Output
+from dagreplay.runs.layout import (
+    ADMISSIONS,
+    FORMAT_VERSION,
+    GRAPH,
+    MANIFEST,
+    OUTPUTS,
+    RECORDS,
+    REPLICAS,
+    Manifest,
+    Opening,
+    Output,
+)
 from dagreplay.runs.results import Counts, Metrics
 from dagreplay.runs.summary import Summary
-from dagreplay.runs.tally import RecordBuffer, Tally
+from dagreplay.runs.tally import RecordBuffer, Tally, new_tally
 from dagreplay.runs.verdict import concluded
 from dagreplay.support.basics import PathLike
 from dagreplay.support.collector import collector_paused
@@ -20,6 +33,8 @@ from dagreplay.support.display import Displayable, Table
 from dagreplay.support.ownership import RUN_FILES
 from dagreplay.traces.graph_file import checked_content, decode_graph, find_play
 from dagreplay.traces.trace import Trace, stored_transforms
+from graphcore.admission import Admission
+from graphcore.copies import prefix_of, serial_of
 from graphcore.errors import InputError
 from graphcore.graph import Graph, Play
 from graphcore.options import Ending
@@ -61,7 +76,10 @@ class Run(Displayable):
                 self.counts["never_sent"] = manifest.counts["never_sent"]
             return manifest
 
-        yield from damage(self.home, self.manifest, recomputed, thorough=records is not None)
+        def admissions_crc32() -> int:
+            return zlib.crc32(msgspec.json.Encoder().encode_lines(self.admissions))
+
+        yield from damage(self.home, self.manifest, recomputed, admissions_crc32, thorough=records is not None)
         if self._repeats:
             yield f"{RECORDS} repeats {self._repeats:,} of its records"
         if self._edited:
@@ -95,6 +113,7 @@ class Run(Displayable):
 
     @cached_property
     def graph(self) -> Graph:
+        """A steady run's records are of copies of these plays."""
         with collector_paused():
             return decode_graph(self._graph_content)
 
@@ -102,8 +121,26 @@ class Run(Displayable):
     def _graph_content(self) -> bytes:
         return checked_content(self.home / GRAPH, self._stored.trace_digest)
 
+    @cached_property
+    def admissions(self) -> list[Admission]:
+        """Empty unless the run was steady or had a rate."""
+        return list(self._lines(ADMISSIONS, Admission)) if (self.home / ADMISSIONS).exists() else []
+
     def play(self, play_id: str) -> Play:
-        return find_play(self._graph_content, play_id)
+        """By the id that its records have."""
+        if not self._stored.replay.steady:
+            return find_play(self._graph_content, play_id)
+        graph = self.graph
+        own = [a for a in self.admissions if prefix_of(graph, a.copy) + graph.plays[a.play_number].id == play_id]
+        return play_as_admitted(graph, own, self._stored.origin_perf_ns)
+
+    @cached_property
+    def admitted_graph(self) -> Graph:
+        """A finite graph with the ids that the records have. Where admissions were logged, they are its floors."""
+        if not self.admissions:
+            return self.graph
+        recorded = {record.request_id for record in self.read_records()}
+        return graph_as_admitted(self.graph, self.admissions, self._stored.origin_perf_ns, recorded)
 
     @property
     def trace(self) -> Trace:
@@ -156,15 +193,11 @@ class Run(Displayable):
             return list(self._lines(RECORDS, Record))
 
     def tally(self) -> Tally:
-        return self._tally(self.read_records())
+        """With a row for each request of `admitted_graph`."""
+        return _tallied(Tally(self.admitted_graph), self.read_records())
 
     def _tally(self, records: list[Record]) -> Tally:
-        buffer, index_of = RecordBuffer(Tally(self.graph)), self.graph.index_of
-        for record in records:
-            if (index := index_of.get(record.request_id)) is not None:
-                buffer.add(index, record)
-        buffer.flush()
-        return buffer.tally
+        return _tallied(new_tally(self.graph, steady=self._stored.replay.steady), records)
 
     def _frame(self, name: str, row_type: type) -> "pl.DataFrame":
         from dagreplay.runs.frames import read_lines
@@ -182,6 +215,15 @@ class Run(Displayable):
                     torn = not (self._stored.complete or line.endswith(b"\n"))
                     if not (torn or line.isspace()):
                         raise InputError(f"{self.folder / name}:{number}: {error}. Restore the file.") from None
+
+
+def _tallied(tally: Tally, records: list[Record]) -> Tally:
+    buffer, graph = RecordBuffer(tally), tally.graph
+    for record in records:
+        serial = serial_of(graph, record.request_id) if tally.is_steady else graph.index_of.get(record.request_id)
+        if serial is not None:
+            buffer.add(serial, record)
+    return buffer.settled()
 
 
 RunLike: TypeAlias = Run | PathLike

@@ -7,7 +7,8 @@ import attrs
 import msgspec
 
 from dagreplay.runs.layout import Manifest
-from dagreplay.runs.results import Gap, PromptPart, Spread, SpreadMetric, Statistic, Throughput
+from dagreplay.runs.results import Attainment, Gap, PromptPart, Spread, SpreadMetric, Statistic, Throughput
+from dagreplay.runs.window_summary import window_doubts, window_facts
 from dagreplay.support.display import Displayable, Table, format_duration, format_ms, format_number, format_share
 from graphcore.wording import counted
 
@@ -78,25 +79,42 @@ class Summary(Displayable):
     def facts(self) -> Table:
         measured = self.manifest.metrics
         reuse = "not reported" if measured["cache_reuse"] is None else format_share(measured["cache_reuse"])
-        ceiling = "what was sent" if self._unsent else "the trace"
+        ceiling = "what was sent" if self._unsent or measured["steady"] else "the trace"
         rows = [
             ("server", self.manifest.server["description"]),
             ("requests", self._requests()),
             ("children", self._children()),
-            ("whole run", self._rates(measured)),
+            *(window_facts(self.manifest, steady) if (steady := measured["steady"]) else ()),
+            ("window" if steady else "whole run", self._rates(measured)),
         ]
         if busy := measured["all_lanes_busy"]:
             rows.append(("all lanes busy", self._rates(busy)))
+        if speed := measured["user_tokens_per_s"]:
+            median, slowest = format_number(speed["p50"]), format_number(speed["p10"])
+            rows.append(("for each user", f"{median} tokens/s at the median, and {slowest} or fewer for a tenth"))
         rows.append(("cache reuse", f"{reuse}; {ceiling} allows {format_share(measured['ideal_cache_reuse'])}"))
         if parts := measured["prompt_tokens"]:
             total = sum(parts.values())
             shares = (f"{parts[name] / total:.1%} {label}" for name, label in PROMPT_PART_LABELS.items() if parts[name])
             queueing = f"{format_ms(measured['mean_queued_ms'])} on average, {measured['preemptions']:,} preemptions"
             rows += [("prompt tokens", ", ".join(shares)), ("queueing", queueing)]
-        return Table(rows=[*rows, ("gated by a floor", format_share(measured["floor_gated_share"]))])
+        if balance := measured["replica_balance"]:
+            served = f"{min(balance['requests']):,} to {max(balance['requests']):,} requests each"
+            busiest = f"number {balance['busiest']} carried {balance['busiest_over_mean']:.2f} times the mean load"
+            rows.append(("replicas", f"{served}; {busiest}"))
+        rows.append(("gated by a floor", format_share(measured["floor_gated_share"])))
+        if attained := measured["targets"]:
+            rows += [
+                ("targets", str(self.manifest.targets)),
+                ("attainment", _shares(attained)),
+                ("goodput", f"{format_number(attained['goodput_per_s'])} requests/s"),
+            ]
+        return Table(rows=rows)
 
     def advice(self) -> list[str]:
-        return [*self._on_the_ending(), *self._on_gaps(), *self._on_the_load()]
+        steady = self.manifest.metrics["steady"]
+        unsteady = window_doubts(self.manifest, steady) if steady else ()
+        return [*self._on_the_ending(), *unsteady, *self._on_gaps(), *self._on_the_load()]
 
     @property
     def _unsent(self) -> int:
@@ -109,7 +127,7 @@ class Summary(Displayable):
             "errors": totals["errors"],
             "timeouts": totals["timeouts"],
             "in flight at the cut-off": totals["cancellations"] - totals["never_sent"],
-            "never sent": totals["never_sent"],
+            "next in line" if self.manifest.replay.steady else "never sent": totals["never_sent"],
             "skipped": totals["skipped"],
             "unreplayable": totals["unreplayable"],
             "length mismatches": totals["length_mismatches"],
@@ -134,7 +152,7 @@ class Summary(Displayable):
             yield f"First failure: {manifest.first_failure}"
             if manifest.private and "stream_options" in manifest.first_failure:
                 yield """To leave that field out of frozen inputs, pass --extra-body '{"stream_options": null}'."""
-        if manifest.cut_off:
+        if manifest.cut_off and not manifest.replay.steady:
             unstarted = manifest.plays_never_started
             named = ", ".join(unstarted[:_PLAYS_NAMED]) + (", ..." if len(unstarted) > _PLAYS_NAMED else "")
             yield f"Cut off: {manifest.cut_off.reason}. Plays never started: {len(unstarted):,} {named}".strip()
@@ -152,18 +170,24 @@ class Summary(Displayable):
             yield f"Latency metrics leave out {counted(totals['errors'], 'request')} that failed."
         if measured["without_usage"]:
             yield f"{counted(measured['without_usage'], 'request')} got no usage, so ITL and token rates are unknown."
+        if (attained := measured["targets"]) and attained["requests_unknown"]:
+            unknown = counted(attained["requests_unknown"], "request")
+            yield f"The attainment is a lower bound: it counts {unknown} that could not be timed as misses."
+        if attained and attained["plays_judged"] == 0:
+            yield "No play started early enough to be judged, which counts as a miss. Use a longer --duration-s."
         for gap, count in measured["unmeasured"].items():
             if count and (gap != "no_cached_count" or self.manifest.mode == "live"):
                 yield _GAP_NOTES[gap].format(counted(count, "request"))
 
     def _on_the_load(self) -> Iterator[str]:
         manifest, measured = self.manifest, self.manifest.metrics
-        lanes, duration_s = manifest.replay.lanes, manifest.replay.duration_s
-        if lanes and manifest.complete and not measured["all_lanes_busy"]:
-            yield f"--lanes {lanes} was never reached: the trace has fewer plays. Make more with --repeat."
+        lanes, duration_s = manifest.replay.lanes, manifest.replay.cut_off_s
+        if lanes and manifest.complete and not manifest.replay.steady and not measured["all_lanes_busy"]:
+            yield f"--lanes {lanes} was never reached: the trace has fewer plays. Add --steady or --repeat."
         if duration_s and manifest.complete and not manifest.cut_off:
             ended = format_duration(measured["duration_s"])
-            yield f"--duration-s {duration_s:g} was not reached: the plays ran out after {ended}. Add --repeat."
+            remedy = "Add --steady or --repeat."
+            yield f"--duration-s {duration_s:g} was not reached: the plays ran out after {ended}. {remedy}"
         if manifest.mode != "imported" and (measured["floor_gated_share"] or 0) > FLOOR_BOUND_SHARE:
             yield "The recording sets the pace, not the server. To let the server set it, use --floors roots."
         lateness = measured["lateness_ms"]
@@ -172,6 +196,14 @@ class Summary(Displayable):
                 f"The client was a bottleneck: 1 request in 100 started over {format_ms(lateness['p99'])} late. "
                 "Add processes with --workers, give the client cores of its own, or use fewer --lanes."
             )
+
+
+def _shares(attained: Attainment) -> str:
+    share, omitted = format_share(attained["attainment"]), round(attained["requests_omitted"])
+    if not omitted:
+        return share
+    plain = format_share(attained["plain_attainment"])
+    return f"{share}, or {plain} without the {counted(omitted, 'request')} that slow replies held back"
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -5,29 +5,32 @@ from typing import Any
 import numpy as np
 
 from dagreplay.runs.layout import Manifest, Opening, Outcome
-from dagreplay.runs.metrics import admitted_plays, counts, metrics
-from dagreplay.runs.results import Counts
+from dagreplay.runs.metrics import counts, metrics
+from dagreplay.runs.results import Counts, Metrics
+from dagreplay.runs.scope import admitted_plays
 from dagreplay.runs.tally import Tally
-from dagreplay.support.display import format_ns
+from dagreplay.support.display import format_ns, format_share
 from graphcore.options import Ending
 
 
 def concluded(opening: Opening, tally: Tally, ending: Ending, *, complete: bool) -> Manifest:
     totals = counts(tally, ending)
-    outcome, verdict = _judged(totals, tally.count, ending, complete, opening.loose_lengths)
+    measured = metrics(tally, opening.origin_perf_ns, opening.replay, opening.targets, ending, opening.replicas)
+    outcome, verdict = _judged(opening, totals, measured, tally.count, ending, complete)
     fields: dict[str, Any] = {name: getattr(opening, name) for name in Opening.__struct_fields__} | {
         "complete": complete
     }
     return Manifest(
         **fields,
         cut_off=ending.cut_off,
+        window=ending.window,
         client_stall_ns=ending.client_stall_ns,
         plays_never_started=[tally.graph.plays[number].id for number in np.flatnonzero(~admitted_plays(tally))],
         counts=totals,
-        metrics=metrics(tally, opening.origin_perf_ns, opening.replay.lanes, ending),
+        metrics=measured,
         outcome=outcome,
         verdict=verdict,
-        exit_code=int(outcome in ("failed", "incomplete")),
+        exit_code=int(outcome in ("missed", "failed", "incomplete")),
     )
 
 
@@ -46,17 +49,31 @@ def failures(totals: Counts, *, loose_lengths: bool = False) -> list[str]:
     return found
 
 
-def _judged(totals: Counts, records: int, ending: Ending, complete: bool, loose_lengths: bool) -> tuple[Outcome, str]:
+def _judged(
+    opening: Opening, totals: Counts, measured: Metrics, records: int, ending: Ending, complete: bool
+) -> tuple[Outcome, str]:
     stall = ending.client_stall_ns and f"the client was stalled for {format_ns(ending.client_stall_ns)}"
+    steady, attained = measured["steady"], measured["targets"]
     if not complete:
-        written = f"{records:,} of {totals['requests']:,} records were written"
-        return "incomplete", f"INCOMPLETE: the run did not finish; {written}"
+        written = f"{records:,}" if steady else f"{records:,} of {totals['requests']:,}"
+        return "incomplete", f"INCOMPLETE: the run did not finish; {written} records were written"
     if records != totals["requests"]:
         return "failed", f"FAILED: {records:,} records for {totals['requests']:,} requests"
-    if found := failures(totals, loose_lengths=loose_lengths):
+    found = failures(totals, loose_lengths=opening.loose_lengths)
+    reached_its_end = bool(steady and ending.cut_off and ending.cut_off.planned)
+    if steady and reached_its_end and not found and steady["measured"] == steady["unfinished"]:
+        sent = steady["measured"]
+        found.append(f"{sent:,} sent in the window, and none completed" if sent else "nothing started in the window")
+    if found:
         return "failed", f"FAILED ({', '.join(found)})" + (f"; {stall}" if stall else "")
+    if attained and not attained["met"]:
+        share = f"{format_share(attained['attainment'])} met them"
+        return "missed", f"MISSED THE TARGETS ({opening.targets}): {share}" + (f"; {stall}" if stall else "")
     if stall:
         return "stalled", f"STALLED: {stall}, so the load was not the trace's; no failure, none early"
+    met = "; the targets are met" if attained else ""
+    if steady and reached_its_end and not steady["unfinished"]:
+        return "ok", f"OK: the window was measured, with no failure and none early{met}"
     if ending.cut_off:
-        return "cut_off", f"CUT OFF ({ending.cut_off.reason}): no failure, none early"
-    return "ok", "OK: every request ran once, none early, all drained"
+        return "cut_off", f"CUT OFF ({ending.cut_off.reason}): no failure, none early{met}"
+    return "ok", f"OK: every request ran once, none early, all drained{met}"

@@ -1,5 +1,6 @@
 """`verify`: holds a run folder to the contract."""
 
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import attrs
 
 from dagreplay.runs import audit
-from dagreplay.runs.layout import Manifest, Outcome
+from dagreplay.runs.admission_audit import log_faults, queue_faults
+from dagreplay.runs.admissions import admitted, malformed
+from dagreplay.runs.layout import ADMISSIONS, Manifest, Outcome
 from dagreplay.runs.run import Run, RunLike, open_unchecked
 from dagreplay.support.collector import collector_paused
 from dagreplay.support.display import Displayable, Table
+from graphcore.record import Record
 from graphcore.units import s_to_ns
 
 _BREACHES_KEPT = 1000
@@ -57,21 +61,39 @@ def verify(run: RunLike) -> Verification:
     opened = open_unchecked(run.home if isinstance(run, Run) else Path(run))
     manifest, records = opened.manifest, opened.read_records()
     with collector_paused():
-        found = [*islice(audit.breaches(opened.graph, records, _terms(manifest)), _BREACHES_KEPT)]
+        found = [*islice(_breaches(opened, records), _BREACHES_KEPT)]
         found += opened.damage(records)
-    requests = len(opened.graph.requests)
+    requests = len(records if manifest.replay.steady else opened.graph.requests)
     return Verification(name, manifest.complete, requests, len(records), found, manifest.outcome, manifest.verdict)
 
 
+def _breaches(run: Run, records: Sequence[Record]) -> Iterator[str]:
+    graph, replay, terms = run.graph, run.manifest.replay, _terms(run.manifest)
+    by_id = {record.request_id: record for record in records}
+    if not (replay.steady or replay.rate):
+        yield from audit.request_faults(graph.plays, records, by_id, terms)
+        yield from queue_faults(graph.plays, by_id, terms)
+    elif faults := list(malformed(graph, run.admissions)):
+        yield from (f"{ADMISSIONS}: {fault}" for fault in faults)
+    else:
+        log = [admitted(graph, admission) for admission in run.admissions]
+        yield from log_faults(log, len(graph.plays), s_to_ns(replay.warmup_s or 0), by_id, terms)
+        yield from audit.request_faults([e.play for e in log] if replay.steady else graph.plays, records, by_id, terms)
+
+
 def _terms(manifest: Manifest) -> audit.Terms:
-    replay = manifest.replay
+    replay, window = manifest.replay, manifest.window
+    cut_off_due_ns = manifest.origin_perf_ns + s_to_ns(replay.cut_off_s) if replay.cut_off_s else None
     return audit.Terms(
         origin_ns=manifest.origin_perf_ns,
         lanes=replay.lanes,
         on_error=replay.on_error,
         cut_off=bool(manifest.cut_off),
         complete=manifest.complete,
-        cut_off_due_ns=manifest.origin_perf_ns + s_to_ns(replay.duration_s) if replay.duration_s else None,
+        cut_off_due_ns=window.give_up_ns if window else cut_off_due_ns,
+        steady=replay.steady,
+        window=window,
+        ended_as_planned=bool(manifest.cut_off and manifest.cut_off.planned),
         template_tokens=[
             {name: model["template_tokens"] for name, model in endpoint.get("models", {}).items()}
             for endpoint in manifest.server.get("endpoints", [])

@@ -11,16 +11,17 @@ import attrs
 import msgspec
 
 from dagreplay.runs.integrity import extended, results_crc32
-from dagreplay.runs.layout import APPENDED_FILES, GRAPH, MANIFEST, RECORDS, FileSum, Manifest, Mode, Opening
-from dagreplay.runs.tally import RecordBuffer, Tally
+from dagreplay.runs.layout import ADMISSIONS, APPENDED_FILES, GRAPH, MANIFEST, RECORDS, FileSum, Manifest, Mode, Opening
+from dagreplay.runs.tally import RecordBuffer, new_tally
 from dagreplay.runs.verdict import concluded
 from dagreplay.support.basics import PathLike, as_stored
 from dagreplay.support.interrupts import Signalled
 from dagreplay.support.output import create, replacing
-from dagreplay.support.ownership import RUN_FILES, OutputFolder
+from dagreplay.support.ownership import OPTIONAL_RUN_FILES, RUN_FILES, OutputFolder
 from dagreplay.support.version import VERSION
 from dagreplay.traces.graph_file import write_graph
 from dagreplay.traces.trace import Trace
+from graphcore.admission import Admission
 from graphcore.errors import InputError, RunError
 from graphcore.options import Ending, ReplayOptions
 from graphcore.record import FAILURES, Record
@@ -49,22 +50,25 @@ def new_folder(label: str) -> Path:
 
 
 @contextmanager
-def writing_run(trace: Trace, mode: Mode, out: PathLike | None, *, overwrite: bool) -> Iterator["RunWriter"]:
+def writing_run(
+    trace: Trace, mode: Mode, out: PathLike | None, *, overwrite: bool, steady: bool = False
+) -> Iterator["RunWriter"]:
     folder = OutputFolder(new_folder(mode) if out is None else Path(out), "run", trace.files)
     with folder.locked():
         folder.require_free(overwrite=overwrite)
         try:
-            yield RunWriter(trace, mode, folder)
+            yield RunWriter(trace, mode, folder, steady=steady)
         except BaseException:
             if not (folder.path / MANIFEST).exists():  # Without it, nothing would show that these files are ours.
-                for name in RUN_FILES:
+                for name in (*RUN_FILES, *OPTIONAL_RUN_FILES):
                     (folder.path / name).unlink(missing_ok=True)
             raise
 
 
 class RunWriter(RecordBuffer):
-    def __init__(self, trace: Trace, mode: Mode, folder: OutputFolder) -> None:
-        super().__init__(Tally(trace.graph))
+    def __init__(self, trace: Trace, mode: Mode, folder: OutputFolder, *, steady: bool) -> None:
+        super().__init__(new_tally(trace.graph, steady=steady))
+        self._admissions: list[Admission] = []
         self.folder = folder.path
         self._trace, self._mode = trace, mode
         self._private = mode == "live" and bool(trace.graph.frozen_inputs)
@@ -100,22 +104,33 @@ class RunWriter(RecordBuffer):
             options=as_stored({**self._trace.options(), **attrs.asdict(replay), **options}),
             server=as_stored(server),
             notes=[*self._trace.notes, *notes],
-            cautions=self._trace.cautions(replay.lanes),
+            cautions=self._trace.cautions(sets_arrivals=bool(replay.lanes or replay.rate)),
         )
         self._write_manifest(self._opening)
 
     def caution(self, text: str) -> None:
         self._opening.cautions.append(text)
 
+    def admitted(self, admission: Admission) -> None:
+        self._admissions.append(admission)
+
+    def flush(self) -> None:
+        if self._admissions:  # Before their records, in case the run is killed between.
+            self.append(ADMISSIONS, self._admissions)
+            self._admissions = []
+        super().flush()
+
     def append(self, name: str, rows: Iterable[object]) -> None:
         lines = _encode_lines(rows)
-        self._sums[name] = extended(self._sums[name], lines)
+        with self._writing():
+            if name not in self._sums:
+                create(self.folder / name, private=self._private).close()
+        self._sums[name] = extended(self._sums.get(name, FileSum()), lines)
         with self._writing(), (self.folder / name).open("ab") as file:
             file.write(lines)
 
     def finish(self, ending: Ending, signalled: Signalled | None) -> Manifest:
-        self.flush()
-        manifest = concluded(self._opening, self.tally, ending, complete=True)
+        manifest = concluded(self._opening, self.settled(), ending, complete=True)
         manifest.first_failure, manifest.files = self._first_failure, self._sums
         if signalled and ending.cut_off:
             manifest.exit_code = signalled.exit_code

@@ -33,18 +33,20 @@ def keyword_parameter(field: "attrs.Attribute[Any]") -> inspect.Parameter:
 def with_keywords(function: Callable[..., _Result]) -> Callable[..., _Result]:
     groups, own = option_groups(function), inspect.signature(function)
     declared = {name: declarations(group) for name, group in groups.items()}
+    # Two groups may declare the same option, and then both get it.
+    options = {pair[0].alias: pair for pairs in declared.values() for pair in pairs}.values()
 
     @wraps(function)
     def with_groups(*arguments: Any, **keywords: Any) -> _Result:
+        given = {field.alias: keywords.pop(field.alias) for field, _ in options if field.alias in keywords}
         for name, group in groups.items():
-            given = {field.alias: keywords.pop(field.alias) for field, _ in declared[name] if field.alias in keywords}
             if name in keywords:
                 raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
-            checked = group(**given)
-            keywords[name] = checked if own.parameters[name].annotation is group else given
+            own_keywords = {field.alias: given[field.alias] for field, _ in declared[name] if field.alias in given}
+            checked = group(**own_keywords)
+            keywords[name] = checked if own.parameters[name].annotation is group else own_keywords
         return function(*arguments, **keywords)
 
-    options = [pair for pairs in declared.values() for pair in pairs]
     kept = [parameter for name, parameter in own.parameters.items() if name not in groups]
     signature = own.replace(parameters=[*kept, *(keyword_parameter(field) for field, _ in options)])
     listed = "".join(f"\n{field.alias}\n    {declaration.help}" for field, declaration in options)

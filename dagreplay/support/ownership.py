@@ -16,12 +16,16 @@ if sys.platform != "win32":
     import fcntl
 
 RUN_FILES = ("run.json", "records.jsonl", "graph.jsonl", "replicas.jsonl", "outputs.jsonl")
+OPTIONAL_RUN_FILES = ("admissions.jsonl",)
 SWEEP_FILES = ("sweep.json", "points.jsonl", "sweep.csv")
 REPORT, COMPARISON = "report.html", "comparison.html"
 DEMO_RUNS, DEMO_TRACE = ("simulated", "live"), "trace.jsonl"
 
 FolderKind = Literal["run", "sweep"]
-_FILES: dict[FolderKind, tuple[str, ...]] = {"run": RUN_FILES, "sweep": SWEEP_FILES}  # The manifest comes first.
+_FILES: dict[FolderKind, tuple[str, ...]] = {  # The manifest comes first.
+    "run": (*RUN_FILES, *OPTIONAL_RUN_FILES),
+    "sweep": SWEEP_FILES,
+}
 _MARK_WITHIN_BYTES = 2**16
 _MANIFEST_MARK = rb'"dagreplay_version"\s*:'
 _DEMO_MARK = rb'"format": "built-in example"'

@@ -50,7 +50,7 @@ class Trace:
         return self.after(step)
 
     def after(self, step: TraceOptions) -> "Trace":
-        if step == TraceOptions():
+        if attrs.evolve(step, seed=None) == TraceOptions():
             return self
         with collector_paused():
             graph, notes = apply_options(self.graph, step)
@@ -64,14 +64,18 @@ class Trace:
         return {**attrs.asdict(self.read_options), **attrs.asdict(combined(self.transforms)), **steps}
 
     def replay_options(self, given: ReplayOptions) -> ReplayOptions:
-        """A run folder is replayed on its own lanes and for its own duration, unless others are given."""
+        """A run folder is replayed under its own load and for its own duration, unless others are given."""
         own = self.replayed_with
-        return attrs.evolve(given, lanes=given.lanes or own.lanes, duration_s=given.duration_s or own.duration_s)
+        names = ["seed", *(() if given.lanes or given.rate else ("lanes", "rate"))]
+        if own.steady or not given.steady:
+            names += ["duration_s", "warmup_s", "grace_s"]
+        kept = {name: getattr(own, name) for name in names if getattr(given, name) is None}
+        return attrs.evolve(given, steady=given.steady or own.steady, **kept)
 
-    def cautions(self, lanes: int | None) -> list[str]:
-        """What the summary of a replay on these lanes should open with."""
-        plays = () if self.was_measured else self.graph.plays
-        if lanes or len(plays) < 2 or any(play.lead.not_before_ns != plays[0].lead.not_before_ns for play in plays):
+    def cautions(self, *, sets_arrivals: bool) -> list[str]:
+        """What the summary of a replay should open with."""
+        plays = () if self.was_measured or sets_arrivals else self.graph.plays
+        if len(plays) < 2 or any(play.lead.not_before_ns != plays[0].lead.not_before_ns for play in plays):
             return list(self.doubts)
         burst = f"The trace has no arrival times, so all {len(plays):,} plays start at once."
         return [f"{burst} To run N at a time, use --lanes N.", *self.doubts]

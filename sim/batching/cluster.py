@@ -1,5 +1,6 @@
 """One pool of the batching model, as the driver sees it: routes each request, and fills in its record."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from functools import partial
 
@@ -36,7 +37,7 @@ class Cluster:
         if config.prefill and role == "prefill":
             pool, first_number, key_prefix = config.prefill, config.replicas, "prefill."
         self._pool, self._largest_tokens = pool, config.largest_request_tokens
-        self._segments: dict[int, Segment] = {}
+        self._segments_of_copy: defaultdict[int, dict[int, Segment]] = defaultdict(dict)
         self._fleet = fleet = Fleet(pool.replicas, pool.block_tokens, clock.now_ns, role)
         router, order = functions.get(f"{key_prefix}router"), functions.get(f"{key_prefix}queue")
         self._rank = custom_ranker(order) if order else RANKERS[pool.queue]
@@ -56,10 +57,11 @@ class Cluster:
     def request_for(self, release: Release) -> ServedRequest:
         # The next turn's prompt holds this one and its reply, so its blocks are the ones that both will use.
         index, reply_tokens = self._replies.get(release.index) or (release.index, 0)
-        request = ServedRequest(release, self._path(index, release.request.input_length))
+        segments = self._segments_of_copy[release.copy]
+        request = ServedRequest(release, self._path(segments, index, release.request.input_length))
         if reply_tokens:
-            request.shared_length += reply_tokens
-            request.reply_path = partial(self._path, index, request.shared_length)
+            request.shared_length += min(reply_tokens, release.request.output_length)
+            request.reply_path = partial(self._path, segments, index, request.shared_length)
         return request
 
     def accept(self, request: ServedRequest) -> None:
@@ -102,7 +104,13 @@ class Cluster:
             rows.append((now_ns, number, requests - waiting, waiting, held, cache.evictable, cache.host_used))
         return rows
 
-    def _path(self, index: int, prompt_tokens: int) -> BlockPath:
+    def forget(self, copy: int) -> None:
+        """Its blocks stay in the caches until they are evicted, as on a real server."""
+        self._segments_of_copy.pop(copy, None)
+        for forget in self._fleet.on_forget:
+            forget(copy)
+
+    def _path(self, segments: dict[int, Segment], index: int, prompt_tokens: int) -> BlockPath:
         """The prompt's whole blocks. One belongs to the segment in which its last token lies."""
         ours, theirs = self._pool.block_tokens, self._prompts.block_tokens
         path = []
@@ -111,9 +119,9 @@ class Cluster:
             end *= theirs
             end = (end if end < prompt_tokens else prompt_tokens) // ours
             if end > reached:
-                segment = self._segments.get(number)
+                segment = segments.get(number)
                 if segment is None:
-                    segment = self._segments[number] = Segment(reached, reached, {})
+                    segment = segments[number] = Segment(reached, reached, {})
                 path.append((segment, end))
                 reached = end
         return path

@@ -1,5 +1,6 @@
 """What can be known of all of a pool's replicas at once: their load, and where a prefix is cached."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from sim.batching.cache import BlockPath
@@ -17,6 +18,8 @@ class Fleet:
         self.prompt_tokens = [0] * count
         """The prompts of those requests."""
         self.prefilling: dict[Replica, None] = {}
+        self.on_forget: list[Callable[[int], None]] = []
+        """A router that keeps anything for each play adds itself here, to hear of each copy that is over."""
 
     def lookup(self, number: int, path: BlockPath, now_ns: int) -> tuple[int, int, int]:
         """How far along a path one replica's blocks are held, on its device, and on its device or its host."""

@@ -47,6 +47,10 @@ class SeparatePools:
     def sample(self, now_ns: int) -> list[tuple[int, ...]]:
         return self._decode.sample(now_ns) + self._prefill.sample(now_ns)
 
+    def forget(self, copy: int) -> None:
+        self._prefill.forget(copy)
+        self._decode.forget(copy)
+
     def _hand_over(self, sender: Replica, prompt: ServedRequest) -> None:
         request = self._decode.request_for(prompt.release)
         request.queued_ns, request.source = prompt.queued_ns, _ComputedPrompt(self._links, sender, prompt)

@@ -73,10 +73,11 @@ def least_loaded(config: Pool, fleet: Fleet) -> Router:
 
 def sticky_sessions(config: Pool, fleet: Fleet) -> Router:
     homes = SessionHomes(config.replicas)
+    fleet.on_forget.append(homes.forget)
 
     def route(served: ServedRequest, now_ns: int) -> int:
         record = served.release.record
-        return homes.of(record.play_id, record.session_id)
+        return homes.of(served.release.copy, record.play_id, record.session_id)
 
     return route
 

@@ -4,11 +4,8 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import dagreplay
-from dagreplay.capacity.search import find_edge
 from tests.support.processes import line_count, started, wait_until
 from tests.support.traces import FIXTURE, synthetic
 
@@ -41,31 +38,10 @@ def test_a_search_finds_the_most_lanes_and_the_fewest_replicas(closed_loop):
     )
 
 
-@given(st.integers(1, 300), st.integers(1, 301))
-def test_the_search_always_tries_both_sides_of_the_edge(highest, edge):
-    search, tried = find_edge(highest), []
-    values = next(search)
-    with pytest.raises(StopIteration):
-        while True:
-            tried += values
-            values = search.send([(value >= edge, 0) for value in values])
-    assert {value for value in (min(edge - 1, highest), edge) if 1 <= value <= highest} <= set(tried)
-    assert len(tried) == len(set(tried)) < 24
-
-
-def test_the_search_finds_a_narrow_peak_that_doubling_steps_over():
-    search, tried = find_edge(1024, may_peak=True), []
-    values = next(search)
-    with pytest.raises(StopIteration):
-        while True:
-            tried += values
-            values = search.send([(10 <= value <= 13, -abs(value - 11)) for value in values])
-    assert {9, 10} <= set(tried)
-
-
 def test_a_cut_off_does_not_excuse_what_was_already_too_slow(closed_loop):
     result = dagreplay.sweep(closed_loop, vary={"lanes": [2, 20]}, ttft_ms=50, duration_s=0.055, server=ONE_AT_A_TIME)
-    assert result.table["attainment"].to_list() == [1, 0.25]
+    assert result.table["plain_attainment"].to_list() == [1, 0.25]
+    assert result.table["meets_targets"].to_list() == [True, False]
 
 
 def test_a_search_that_met_a_failure_is_not_settled():
