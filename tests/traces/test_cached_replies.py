@@ -61,7 +61,7 @@ def test_a_live_run_says_what_it_adds_and_its_folder_simulates_what_it_sent():
         live = dagreplay.run(trace, url=server.url, loose_lengths=True)
     assert "up to 11 more prompt tokens" in " ".join(repr(live).split())
     assert hits(live) == [0, 8]
-    assert "cached_replies" in repr(dagreplay.compare(live, dagreplay.simulate(trace)))
+    assert "cached replies: never in A" in repr(dagreplay.compare(live, dagreplay.simulate(trace)))
 
 
 def test_convert_says_that_its_own_key_may_be_refused_and_can_leave_it_out(cli):
