@@ -1,6 +1,7 @@
 """Separate pools and speculation beside NVIDIA's aisimulate, with fixed step times and round-robin routing."""
 
 import argparse
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -84,10 +85,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         agents = make_trace(folder / "agents.jsonl", "agents --plays 200 --prompt-tokens 2048 --output-tokens 50")
+        (weka := folder / "weka").mkdir()
+        for file in sorted(arguments.weka.glob("*.json"))[:20]:  # With pools, aisimulate needs minutes for all.
+            shutil.copy(file, weka)
         works = [
             Work("Synthetic agents, 32 lanes", agents, {"format": "agentic_mooncake", "block_size": 64}, 32, 2000),
             Work("Mooncake conversation", arguments.mooncake, {"format": "mooncake", "block_size": 512}, None, 7000),
-            Work("Weka plays, 16 lanes", arguments.weka, {"format": "weka"}, 16, 20_000),
+            Work("20 Weka plays, 8 lanes", weka, {"format": "weka"}, 8, 20_000),
         ]
         heading("Work", "Replicas", "Mean TTFT, ms", "Mean latency, ms", "Our wait for a link, ms")
         for work in works:

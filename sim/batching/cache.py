@@ -122,7 +122,7 @@ class BlockCache:
 
     def _take(self, copy: Copy, depth: int) -> None:
         if copy.cached > copy.held:
-            self.evictable -= min(depth, copy.cached) - copy.held
+            self.evictable -= (depth if depth < copy.cached else copy.cached) - copy.held
             _remove_below(copy.device_extents, depth)
         copy.held = depth
         if depth > copy.cached:

@@ -137,7 +137,8 @@ class Cluster:
                 seen = segment.seen
                 break
             seen = end
-        seen = min(seen, (request.prompt_length - 1) // block_tokens)
+        if seen * block_tokens >= request.prompt_length:  # The last token is always computed.
+            seen = (request.prompt_length - 1) // block_tokens
         anywhere = stored
         if seen > stored:
             anywhere = self._fleet.deepest_elsewhere(number, path, stored, seen, self._clock.now_ns)

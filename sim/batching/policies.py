@@ -11,7 +11,8 @@ class DecodeFirst(Scheduler):
         if self.decoders.count:
             self._decode(now_ns)
         if self.partial or self.waiting or self.restoring:
-            self._prefill(max(0, self._max_batched_tokens - self.work.tokens), now_ns)
+            budget = self._max_batched_tokens - self.work.tokens  # Drafts can overspend it.
+            self._prefill(budget if budget > 0 else 0, now_ns)
 
 
 class PrefillFirst(Scheduler):

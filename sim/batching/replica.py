@@ -67,7 +67,8 @@ class Replica:
     def submit(self, request: ServedRequest, now_ns: int) -> None:
         waiting = self.scheduler.waiting
         may_be_next = not waiting or self.scheduler.is_ranked
-        ready_ns = now_ns + round(self._frontend_ns + self._frontend_token_ns * request.prompt_length)
+        delay_ns = self._frontend_ns + self._frontend_token_ns * request.prompt_length
+        ready_ns = now_ns + round(delay_ns) if delay_ns else now_ns
         request.queued_at_ns = ready_ns
         if ready_ns > now_ns or self._arriving:
             self._arrivals += 1
@@ -144,9 +145,9 @@ class Replica:
 
     def _cut_stretch(self, at_ns: int) -> None:
         if at_ns < self._timer_ns and self._planned < self._steps:
-            steps = max(self._planned, self._planned_before(at_ns))
+            steps = self._planned_before(at_ns)
             if steps < self._steps:
-                self._set_stretch(steps)
+                self._set_stretch(steps if steps > self._planned else self._planned)
 
     def _set_timer(self, at_ns: int, phase: int, action: Callable[[object], None]) -> None:
         if self._timer:

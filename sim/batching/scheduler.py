@@ -63,7 +63,8 @@ class Scheduler(ABC):
         work = self.work
         work.tokens = work.prompt_tokens = work.attention = work.decoding = work.context = 0
         work.attention_growth = work.context_growth = self.chunk_tokens = 0
-        self.decoders_run, self.preempted, work.drafting = False, False, None
+        self.decoders_run = self.preempted = False
+        work.drafting = None
         self._choose(now_ns)
         return work
 
@@ -233,11 +234,15 @@ class Scheduler(ABC):
 
     def _schedule_chunk(self, request: ServedRequest) -> None:
         before, work = request.computed, self.work
-        tokens = min(request.length - before, self._budget)
+        tokens = request.length - before
+        if tokens > self._budget:
+            tokens = self._budget
         self._budget -= tokens
         self._compute(request, tokens)
         work.tokens += tokens
-        prompt_tokens = min(tokens, request.prompt_length - before)
+        prompt_tokens = (
+            request.computed if request.computed < request.prompt_length else request.prompt_length
+        ) - before
         if prompt_tokens > 0:
             work.prompt_tokens += prompt_tokens
             work.attention += prompt_tokens * (before + prompt_tokens)
