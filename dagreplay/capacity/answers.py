@@ -8,7 +8,7 @@ from dagreplay.capacity.edge import CONFIDENCE, Edge, find_edge
 from dagreplay.capacity.options import Axis
 from dagreplay.capacity.reduction import PLAYS_PER_LANE
 from dagreplay.capacity.rows import Bottleneck, PointRow, pooled
-from dagreplay.capacity.search import PRECISION, interval
+from dagreplay.capacity.search import interval, tolerance
 from dagreplay.capacity.sweep_folder import IDLE, StoredPoint, SweepManifest, Values, point_key
 from dagreplay.runs.targets import Targets
 from graphcore.wording import counted
@@ -110,7 +110,7 @@ def _searched(given: Values, points: list[StoredPoint], axis: Axis, targets: Tar
 def _is_settled(edge: Edge, axis: Axis) -> bool:
     """A search aims at an interval of that width in all, and is content if neither end is further off."""
     low, high = interval(edge, axis)
-    return bool(edge.value and low and high and max(edge.value - low, high - edge.value) <= PRECISION * edge.value)
+    return bool(edge.value and low and high and max(edge.value - low, high - edge.value) <= tolerance(edge.value, axis))
 
 
 def _in_words(low: float | None, high: float | None) -> str:

@@ -19,11 +19,11 @@ Search = Generator[list[tuple[float, int]], list[PointRow], None]
 
 PRECISION = 0.1
 """How wide the interval may be, as a share of the answer."""
-MOST_REPLICAS = 1024
+_MOST_REPLICAS = 1024
 _STEPS_IN_A_DOUBLING = 24
 _LANE_STEPS, _RATE_STEPS = 16 * _STEPS_IN_A_DOUBLING, 19 * _STEPS_IN_A_DOUBLING
 _NEAR = 1.25
-_ENOUGH_WINDOWS_NEAR, _ENOUGH_RECORDS_NEAR = 48, 150_000
+_ENOUGH_WINDOWS_NEAR, _ENOUGH_RECORDS_NEAR = 12, 150_000
 _FEWEST_WINDOWS_AT_AN_END = 3
 _VALUES_AROUND_A_PEAK = 12
 
@@ -31,7 +31,7 @@ _VALUES_AROUND_A_PEAK = 12
 def ladder(axis: Axis) -> list[float]:
     """The values that a search may try, about 3% apart."""
     if axis == "replicas":
-        return list(range(1, MOST_REPLICAS + 1))
+        return list(range(1, _MOST_REPLICAS + 1))
     if axis == "lanes":
         return sorted({round(2 ** (step / _STEPS_IN_A_DOUBLING)) for step in range(_LANE_STEPS + 1)})
     return [float(f"{2 ** (step / _STEPS_IN_A_DOUBLING):.3g}") for step in range(-_RATE_STEPS, _RATE_STEPS)]
@@ -47,7 +47,12 @@ def interval(edge: Edge, axis: Axis) -> tuple[float | None, float | None]:
 
 def is_precise(edge: Edge, axis: Axis, precision: float = PRECISION) -> bool:
     low, high = interval(edge, axis)
-    return bool(edge.value and low and high and high - low <= precision * edge.value)
+    return bool(edge.value and low and high and high - low <= tolerance(edge.value, axis, precision))
+
+
+def tolerance(value: float, axis: Axis, precision: float = PRECISION) -> float:
+    """An edge that falls right on a whole lane can never be told from the one before."""
+    return max(precision * value, axis == "lanes")
 
 
 @attrs.define
@@ -99,18 +104,17 @@ class Searcher:
         )
 
     def _narrowing(self, edge: Edge) -> list[float]:
-        """More windows at the interval's ends, and at the ends that it should come to have."""
-        lightest, heaviest = edge.values[0], edge.values[-1]
+        """More windows on each side of the edge, and at the interval's ends. A far end is ruled out from nearer by."""
         middle = edge.value or edge.peak
+        if edge.most == 0 or edge.least == len(edge.values):  # The edge lies beyond what can be tried.
+            return [middle] * 2 if len(self._windows[middle]) <= _FEWEST_WINDOWS_AT_AN_END else []
         heavier = 0.5 if self.axis == "replicas" else 2
-        ends = [edge.sure or self._nearest(lightest / heavier), edge.beyond or self._nearest(heaviest * heavier)]
-        is_out_of_range = edge.most == 0 or edge.least == len(edge.values)
-        if is_out_of_range:
-            return [middle] * 2 if len(self._windows[middle]) < 2 * _FEWEST_WINDOWS_AT_AN_END else []
-        if is_precise(edge, self.axis, self.precision) and self._has_evidence(middle, ends):
+        ends = [edge.sure or edge.values[0] / heavier, edge.beyond or edge.values[-1] * heavier]
+        if is_precise(edge, self.axis, self.precision) and self._has_evidence(middle, list(map(self._nearest, ends))):
             return []
-        goals = [self._nearest(middle * (1 + side * self.precision / 2)) for side in (-1, 1)]
-        return sorted([*ends, *goals] * 2)
+        sides = edge.values[max(0, edge.best - 1) : edge.best + 1]
+        near_ends = [self._nearest(min(max(end, min(sides) / _NEAR), max(sides) * _NEAR)) for end in ends]
+        return sorted([*near_ends, sides[0], sides[-1]])
 
     def _has_evidence(self, middle: float, ends: Sequence[float]) -> bool:
         """A few windows can all miss a rare collapse, and would then give a narrow interval in the wrong place."""
@@ -118,7 +122,8 @@ class Searcher:
             row for v, rows in self._windows.items() if v in ends or 1 / _NEAR <= v / middle <= _NEAR for row in rows
         ]
         is_enough = len(near) >= _ENOUGH_WINDOWS_NEAR or sum(row.records or 0 for row in near) >= _ENOUGH_RECORDS_NEAR
-        return is_enough and all(len(self._windows.get(end, ())) >= _FEWEST_WINDOWS_AT_AN_END for end in ends)
+        near_ends = [end for end in ends if 1 / _NEAR <= end / middle <= _NEAR]
+        return is_enough and all(len(self._windows.get(end, ())) >= _FEWEST_WINDOWS_AT_AN_END for end in near_ends)
 
     def _untried(self, wanted: Iterable[float]) -> list[float]:
         return sorted([*({self._nearest(value) for value in wanted} - self._windows.keys())] * 2)

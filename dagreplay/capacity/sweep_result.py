@@ -105,7 +105,7 @@ class Sweep(Displayable):
     def points_table(self) -> Table:
         columns: dict[str, tuple[str, Callable[[Any], str]]] = {
             **(
-                {"windows": ("windows", lambda count: str(count or "-"))}
+                {"windows": ("windows", lambda count: str(count or "-")), "window_s": ("of", format_duration)}
                 if self._idle
                 else {"duration_s": ("duration", format_duration)}
             ),
@@ -139,7 +139,7 @@ class Sweep(Displayable):
             header=header,
             rows=rows,
             notes=self._notes(),
-            optional=("duration", "play p90", "reuse", "req/s", "ITL p90", "goodput"),
+            optional=("duration", "of", "play p90", "reuse", "req/s", "ITL p90", "goodput"),
         )
 
     def _notes(self) -> list[str]:
@@ -147,8 +147,6 @@ class Sweep(Displayable):
         notes += self.manifest.cautions
         if self.targets:
             notes.append(f"Targets: {self.targets}.")
-        if lengths_s := sorted({point.window_s for point in self._trials if point.window_s}):
-            notes.append(f"Each window is a steady run of its own, of {' or '.join(map(format_duration, lengths_s))}.")
         notes += [point.row.outside_fit for point in self.points if point.row.outside_fit][-1:]
         notes += dict.fromkeys(point.row.error for point in (*self._idle, *self.points) if point.row.error)
         if lanes := [lanes_of(point, self.manifest) for point in self.points if point.row.underloaded]:

@@ -15,7 +15,7 @@ from graphcore.units import NS_PER_MS, NS_PER_S, s_to_ns
 # A difference counts when it is both large and more than chance would give.
 _LARGE_SHARE, _LARGE_REUSE_CHANGE = 0.2, 0.05
 _STANDARD_ERRORS = 3
-_FEWEST_IN_A_HALF = 10
+_SLICES = 10
 _GROWTH, _LEAST_GROWTH_REQUESTS = 1.5, 3
 
 
@@ -53,33 +53,32 @@ def _play_spans_ns(tally: Tally, scope: Scope) -> tuple[Floats, Floats]:
 
 
 def _differences(tally: Tally, scope: Scope) -> dict[str, list[float]]:
+    """Chance is judged by how slices of each half differ, since requests that run together are slow together."""
+    if not scope.duration_s:
+        return {}
     column, sent = tally.columns, tally.measured & tally.was_sent()
-    is_early = column["start_perf_ns"] < (scope.from_ns + scope.until_ns) / 2
-    halves = sent & is_early, sent & ~is_early
-    sizes = np.array([half.sum() for half in halves])
-    found: dict[str, list[float]] = {}
+    start_ns, cached, prompt = (
+        column[n][sent] for n in ("start_perf_ns", "usage_cached_tokens", "usage_prompt_tokens")
+    )
+    slices = np.minimum((start_ns - scope.from_ns) / (scope.until_ns - scope.from_ns) * _SLICES, _SLICES - 1)
 
-    def compare(name: str, means: Floats, variance: float, large: float) -> None:
-        if abs(means[1] - means[0]) > max(large, _STANDARD_ERRORS * variance**0.5):
-            found[name] = means.tolist()
+    def totals(values: "Floats | None" = None) -> Floats:
+        return np.bincount(slices.astype(int), values, _SLICES).reshape(2, -1).astype(float)
 
-    if half_s := scope.duration_s / 2:
-        compare("requests_per_s", sizes / half_s, sizes.sum() / half_s**2, _LARGE_SHARE * sizes.mean() / half_s)
-    if sizes.min() < _FEWEST_IN_A_HALF:
-        return found
-    latency_ms = [(column["end_perf_ns"] - column["start_perf_ns"])[half] / NS_PER_MS for half in halves]
-    means_ms = np.array([values.mean() for values in latency_ms])
-    variance = sum(values.var() / values.size for values in latency_ms)
-    compare("latency_ms", means_ms, variance, _LARGE_SHARE * means_ms.mean())
-    cached, prompt = column["usage_cached_tokens"], column["usage_prompt_tokens"]
-    reported = [half & (cached <= prompt) & (prompt > 0) for half in halves]
-    if all(half.any() for half in reported):
-        reuse = np.array([cached[half].sum() / prompt[half].sum() for half in reported])
-        variance = sum(
-            ((cached[half] - share * prompt[half]) ** 2).sum() / prompt[half].sum() ** 2
-            for half, share in zip(reported, reuse, strict=True)
-        )
-        compare("cache_reuse", reuse, variance, _LARGE_REUSE_CHANGE)
+    reported = (cached <= prompt) & (prompt > 0)
+    ratios = {
+        "requests_per_s": (totals(), np.full_like(totals(), scope.duration_s / _SLICES)),
+        "latency_ms": (totals((column["end_perf_ns"][sent] - start_ns) / NS_PER_MS), totals()),
+        "cache_reuse": (totals(np.where(reported, cached, 0)), totals(np.where(reported, prompt, 0))),
+    }
+    found = {}
+    for name, (amounts, bases) in ratios.items():
+        if bases.sum(axis=1).all() and sent.sum() >= _SLICES:
+            means = amounts.sum(axis=1) / bases.sum(axis=1)
+            variance = ((amounts - means[:, None] * bases).var(axis=1, ddof=1) / bases.mean(axis=1) ** 2).sum()
+            large = _LARGE_REUSE_CHANGE if name == "cache_reuse" else _LARGE_SHARE * means.mean()
+            if abs(means[1] - means[0]) > max(large, _STANDARD_ERRORS * (2 * variance / _SLICES) ** 0.5):
+                found[name] = means.tolist()
     return found
 
 
