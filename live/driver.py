@@ -74,7 +74,7 @@ class Driver:
     async def run(self, origin_ns: int, plays: PlaySource, *, until_told: bool = False) -> Ending:
         """Runs until the plays have drained or, with `until_told`, until `finish` or a cut-off."""
         load, duration_s = self._job.load, self._job.load.options.cut_off_s
-        self._until_told = until_told
+        self._until_told, self._plays = until_told, plays
         self._cut_off_ns = NEVER_NS if duration_s is None else origin_ns + s_to_ns(duration_s)
         self._engine = Engine(
             load.graph, plays, self._take_record, load.options.on_error, self._stamp_progress, self._forget
@@ -187,6 +187,7 @@ class Driver:
             if not self._over.done() and (error := self._limits.exceeded(exchange, now_ns)):
                 self._time_out(serial, exchange, error, now_ns)
         self.outbox.flush()
+        self._recorder.stands_at(len(self._exchanges), self._plays.window)
         if reason := self._recorder.stop_reason():
             self.cut_off(reason)
 

@@ -56,6 +56,7 @@ class Results:
     records: list[tuple[int, Record]]
     replies: list[FrozenReply]
     drained: Drained | None
+    in_flight: int
 
 
 def send(stream: IO[bytes], message: object) -> None:

@@ -19,7 +19,7 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
 _MANAGED_HEADERS = {*REPLAY_HEADERS, "content-length", "transfer-encoding"}
 _NO_SESSION_HEADERS = {*_MANAGED_HEADERS, "host", "authorization", "content-type"} - {*SESSION_HEADERS}
-
+_SHORTEST_SCRAPE_GAP_S = 0.05
 
 API_KEY_VARIABLE = "DAGREPLAY_API_KEY"
 
@@ -30,6 +30,12 @@ def _several(given: str | Iterable[str]) -> tuple[str, ...]:
 
 def _own_copy(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(given or {})
+
+
+def _require_scrape_gap(name: str, gap_s: float) -> None:
+    require_amount_or_zero(name, gap_s)
+    if 0 < gap_s < _SHORTEST_SCRAPE_GAP_S:
+        raise InputError(f"{name} under {_SHORTEST_SCRAPE_GAP_S} would load the server. Use more, or 0 for no scrapes.")
 
 
 def _or_fresh(salt: str | None) -> str:
@@ -92,6 +98,15 @@ class LiveOptions:
     stall_s: float = declared("Time a request out after this long without a byte.", 1800, check=require_amount)
     timeout_s: float | None = declared("Time a request out after this long in all.", check=require_amount)
     loose_lengths: bool = declared("Do not fail the run when the server's token counts differ from the trace's.", False)
+    metrics_urls: Sequence[str] = declared(
+        "A page of the server's Prometheus metrics to scrape, in place of /metrics at each URL.",
+        (),
+        text_form="repeated",
+        alias="metrics_url",
+        converter=_several,
+        repr=False,
+    )
+    scrape_s: float = declared("The mean time between scrapes. 0 scrapes nothing.", 0.5, check=_require_scrape_gap)
     workers: int = declared("Processes that send requests, each with whole plays of its own.", 1, check=require_count)
     body_budget_mb: float = declared("Memory for bodies that are built ahead.", 256, check=require_amount_or_zero)
 

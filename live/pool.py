@@ -104,6 +104,7 @@ class _Pool:
             self._send_arrivals()
             with suppress(Empty):
                 self._hear(*self._inbox.get(timeout=_POLL_S))
+            self._recorder.stands_at(sum(worker.in_flight for worker in self._active), self._source.window)
             if stalls.look():  # It was this process that fell silent.
                 for worker in self._active:
                     worker.restart_patience()
@@ -126,7 +127,8 @@ class _Pool:
 
     def _hear(self, worker: WorkerProcess, message: object) -> None:
         match message:
-            case Results(records, replies, drained):
+            case Results(records, replies, drained, in_flight):
+                worker.in_flight = in_flight
                 if drained:
                     self._refill(worker, drained)
                 self._store(records, replies)

@@ -1,14 +1,18 @@
-"""Prepares the process for a timed run: its event loop, its collector and its open-file limit."""
+"""Prepares the process for a timed run: its event loop, its helpers and its open-file limit."""
 
 import asyncio
+import os
+import subprocess
 import sys
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 _SIGNAL_POLL_S = 0.25
+_OUR_HOME = str(Path(__file__).parent.parent)  # First on a helper's path, so that a user's live.py does not hide us.
 _FALLBACK_OPEN_FILES = 65_536, 10_240  # macOS reports no hard limit, yet has one.
 
 if sys.platform == "win32":
@@ -32,6 +36,16 @@ else:
                 if wanted > 0:
                     return max(soft, wanted)
         return soft
+
+
+def start_helper_process(module: str) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C is for this process to act on, so that the folder is completed.
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [_OUR_HOME, *sys.path]))},
+    )
 
 
 def run_on_this_thread(main: Coroutine[Any, Any, Result]) -> Result:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
+import attrs
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from yarl import URL
@@ -21,10 +22,17 @@ def page_url(address: Address, path: str) -> URL:
     return address.base.with_path(re.sub(r"/v\d+\w*$", "", address.base.path) + path, keep_query=True)
 
 
-async def read_page(connections: Connections, url: URL) -> str | None:
+def metrics_address(text: str) -> Address:
+    """As `--metrics-url` gives it. A bare server stands for its /metrics."""
+    address = Address.parse(text, "--metrics-url")
+    url = page_url(address, "")
+    return attrs.evolve(address, base=url if url.path.strip("/") else page_url(address, "/metrics"))
+
+
+async def read_page(connections: Connections, url: URL, timeout_s: float = _TIMEOUT_S) -> str | None:
     """None if the server has no such page."""
     with suppress(TimeoutError, *NETWORK_ERRORS):
-        async with asyncio.timeout(_TIMEOUT_S):
+        async with asyncio.timeout(timeout_s):
             status, body = await connections.get(await connections.connect(), url)
             return body.decode(errors="replace") if status == 200 else None
     return None

@@ -25,19 +25,22 @@ def make_redactor(options: LiveOptions) -> Redactor:
     return Redactor([options.api_key or "", *options.headers.values(), *from_urls, *from_body])
 
 
-def open_connections(address: Address, options: LiveOptions, known: Evidence) -> Connections:
+def request_headers(address: Address, options: LiveOptions) -> dict[str, str]:
     headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "dagreplay"}
     if authorization := address.login or (options.api_key and f"Bearer {options.api_key}"):
         headers["authorization"] = authorization
     headers |= options.headers_for(options.endpoint)
-    headers |= {name.lower(): value for name, value in options.headers.items()}
+    return headers | {name.lower(): value for name, value in options.headers.items()}
+
+
+def open_connections(address: Address, options: LiveOptions, known: Evidence) -> Connections:
     return Connections(
         address.base,
         known,
         insecure=options.insecure,
         reuse=not options.fresh_connections,
         has_peers=options.workers > 1,
-        headers=headers,
+        headers=request_headers(address, options),
     )
 
 

@@ -13,6 +13,7 @@ from functools import partial
 from graphcore.admission import Admission, Drained, PlaySource
 from graphcore.options import CutOff
 from graphcore.record import Record
+from graphcore.window import Window
 from live.driver import Driver
 from live.frozen import FrozenReply
 from live.job import Job
@@ -26,6 +27,7 @@ class _Link(PlaySource):
 
     driver: Driver
     _drained: Drained | None = None
+    _in_flight = 0
 
     def admit(self, order: Admit) -> None:
         self.window = order.window
@@ -46,8 +48,12 @@ class _Link(PlaySource):
         """The pool logs them."""
 
     def store(self, records: list[tuple[int, Record]], replies: list[FrozenReply]) -> None:
-        send(sys.stdout.buffer, Results(records, replies, self._drained))  # Even if empty, as a sign of life.
+        # Even if empty, as a sign of life.
+        send(sys.stdout.buffer, Results(records, replies, self._drained, self._in_flight))
         self._drained = None
+
+    def stands_at(self, in_flight: int, window: Window | None) -> None:
+        self._in_flight = in_flight
 
     def stop_reason(self) -> None:
         return None

@@ -1,29 +1,19 @@
 """A worker process, as the pool sees it."""
 
-import os
-import subprocess
-import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
 
 from live.messages import Start, Stop, receive, send
-
-_OUR_HOME = str(Path(__file__).parent.parent)  # First on a worker's path, so that a user's live.py does not hide us.
+from live.runtime import start_helper_process
 
 
 class WorkerProcess:
     def __init__(self, number: int, inbox: "SimpleQueue[tuple[WorkerProcess, object]]") -> None:
         self.number = number
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "live.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for this process to act on, so that the folder is completed.
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [_OUR_HOME, *sys.path]))},
-        )
+        self.in_flight = 0
+        self._process = start_helper_process("live.worker")
         self._heard_s = monotonic()
         self._orders: SimpleQueue[object] = SimpleQueue()
         threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()

@@ -129,7 +129,9 @@ class Comparison(Displayable):
         assert self.joined is not None
         notes = []
         if any(len(measured_records(run)) != len(self.joined) for run in self.runs):
-            notes.append(f"Only {len(self.joined):,} requests are in both runs.")
+            notes.append(f"Only {len(self.joined):,} requests were measured in both runs.")
+        if len({str(run.manifest.targets) for run in self.runs if run.manifest.targets}) > 1:
+            notes.append("The runs have different targets, so their goodput and attainment do not compare.")
         if changed := int((self.joined["status_a"] != self.joined["status_b"]).sum()):
             notes.append(f"{changed:,} requests ended with another status.")
         return notes
@@ -217,13 +219,22 @@ def _joined(first: Run, second: Run) -> pl.DataFrame:
         raise InputError(f"{empty[0].folder} has no records: it was stopped before any request ended. Run it again.")
     if first.manifest.trace_digest == second.manifest.trace_digest:
         return joined
+    shared = joined
+    if any(run.manifest.replay.steady for run in (first, second)):  # Two windows need not hold the same requests.
+        a, b = (_graph_lengths(run, side) for side, run in (("a", first), ("b", second)))
+        shared = a.join(b, on="request_id")
     unrelated = f"{first.folder} and {second.folder} are runs of unrelated traces"
     remedy = "Compare two runs of one trace."
-    if len(joined) <= _RELATED_SHARE * min(len(a), len(b)):
-        raise InputError(f"{unrelated}: they have {len(joined):,} request ids in common. {remedy}")
-    if not _lengths_agree(joined):
+    if len(shared) <= _RELATED_SHARE * min(len(a), len(b)):
+        raise InputError(f"{unrelated}: they have {len(shared):,} request ids in common. {remedy}")
+    if not _lengths_agree(shared):
         raise InputError(f"{unrelated}: requests with the same id have other lengths. {remedy}")
     return joined
+
+
+def _graph_lengths(run: Run, side: str) -> pl.DataFrame:
+    rows = [(request.id, request.input_length, request.output_length) for request in run.graph.requests]
+    return pl.DataFrame(rows, ["request_id", f"input_length_{side}", f"output_length_{side}"], orient="row")
 
 
 def _lengths_agree(joined: pl.DataFrame) -> bool:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Literal, TypedDict, get_args
 
 import attrs
+import polars as pl
 
 from dagreplay.analysis.noise import Noise
+from dagreplay.analysis.window import measured_records
 from dagreplay.runs.results import Statistic
 from dagreplay.runs.run import Run
 from dagreplay.runs.summary import AT_LEAST, METRIC_LABELS
@@ -13,6 +15,13 @@ from dagreplay.support.display import format_duration, format_ms, format_number,
 
 Mark = Literal["better", "worse", "unclear", "same"]
 _LISTED_IN_FULL = ("ttft_ms", "itl_ms", "latency_ms", "play_time_ms")
+_SERVER_FIGURES = {
+    "mean_running": ("running", format_number),
+    "mean_waiting": ("waiting", format_number),
+    "mean_kv_used": ("KV in use", format_share),
+    "hit_share": ("cache hits", format_share),
+    "preemptions": ("preemptions", format_number),
+}
 _EQUAL_WITHIN = 1e-9
 _FLATTERING_SHARE = 0.01
 
@@ -45,9 +54,9 @@ class Headline:
 
 def ok_share(run: Run) -> float | None:
     """Of the requests that no cut-off stopped."""
-    totals = run.counts
-    lost = totals["errors"] + totals["timeouts"] + totals["skipped"] + totals["unreplayable"]
-    return totals["ok"] / (totals["ok"] + lost) if totals["ok"] + lost else None
+    status = pl.col("status")
+    share: float | None = measured_records(run).select((status == "ok").filter(status != "cancelled").mean()).item()
+    return share
 
 
 def headlines(run: Run) -> dict[str, Headline]:
@@ -60,12 +69,20 @@ def headlines(run: Run) -> dict[str, Headline]:
     def rate(label: str, value: float | None, *, is_bound: bool = False, listed: bool = True) -> Headline:
         return Headline(label, format_number, value, "higher", is_bound, listed)
 
+    is_finite = not run.manifest.replay.steady  # A steady run's counts take in its warm-up and its drain.
     found = {
-        "ok": Headline("requests ok", whole, run.counts["ok"]),
-        "children_completed": Headline("children completed", whole, run.counts["children_completed"]),
+        "ok": Headline("requests ok", whole, int((measured_records(run)["status"] == "ok").sum())),
+        "children_completed": Headline(
+            "children completed", whole, run.counts["children_completed"], is_listed=is_finite
+        ),
         "floor_gated_share": Headline("gated by a floor", format_share, measured["floor_gated_share"]),
         "ok_share": Headline("share ok", format_share, ok_share(run), "higher", is_listed=ok_share(run) != 1),
-        "duration_s": Headline("duration", format_duration, measured["duration_s"], "lower"),
+        "duration_s": Headline(
+            "duration" if is_finite else "window",
+            format_duration,
+            measured["duration_s"],
+            "lower" if is_finite else None,
+        ),
         "requests_per_s": rate("requests/s", measured["requests_per_s"]),
         "input_tokens_per_s": rate("input tokens/s", measured["input_tokens_per_s"], listed=False),
         "output_tokens_per_s": rate("output tokens/s", measured["output_tokens_per_s"], is_bound=undercounted),
@@ -77,6 +94,11 @@ def headlines(run: Run) -> dict[str, Headline]:
         ),
         "cache_reuse": Headline("cache reuse", format_share, measured["cache_reuse"], "higher"),
     }
+    judged, view = measured["targets"], run.server_view
+    found["goodput_per_s"] = rate("goodput", judged["goodput_per_s"] if judged else None)
+    found["attainment"] = Headline("attainment", format_share, judged["attainment"] if judged else None, "higher")
+    for key, (label, show) in _SERVER_FIGURES.items():
+        found[f"server.{key}"] = Headline(f"server's {label}", show, view[key] if view else None)  # type: ignore[literal-required]
     for name, label in METRIC_LABELS.items():
         spread = measured[name]
         listed = ("mean", "p50", "p90", "p99") if name in _LISTED_IN_FULL else ("mean", "p99")

@@ -5,6 +5,7 @@ run is cut into stretches of time, and whole stretches are drawn again with repl
 get the same draws, and a request is in the same stretch in both, so that a trace's own variety is not taken for noise.
 """
 
+import math
 from collections.abc import Iterator
 
 import attrs
@@ -12,7 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dagreplay.analysis.window import measured_records, measured_values, window_s
+from dagreplay.analysis.window import measured_plays, measured_records, measured_values
 from dagreplay.runs.request_metrics import Floats
 from dagreplay.runs.results import SpreadMetric
 from dagreplay.runs.run import Run
@@ -27,11 +28,12 @@ _STRETCHES = 20
 _DRAWS = 400
 _GRID_POINTS = 1000
 _FEW_VALUES = 3
+_WIDEST_LOGARITHM = 5
 _INSTANTS_OF_A_REPLY = 8
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1.0}
 # One measured run cannot show how its machine differs from one minute to the next, so no less than this is claimed.
 _LEAST_SHARE = 0.02
-_LEAST_MS: dict[str, float] = {"itl_ms": 0.1, "lateness_ms": 10, "connect_ms": 10}
+_LEAST_MS: dict[str, float] = {"itl_ms": 0.1, "lateness_ms": 10, "connect_ms": 25}
 _LEAST_OTHER_MS = 1
 
 
@@ -57,28 +59,41 @@ class Noise:
         """As a share of `a`: how far the change's interval reaches towards no change. None if that cannot be told."""
         if self._is_exact:
             return 0.0
+        ratio = b / a
+        by_factors = ratio > 0 and key not in (
+            "ok_share",
+            "attainment",
+        )  # Times and rates vary by factors. A share of 0 has no logarithm.
+        if (reach := self._reach(key, by_factors)) is None:
+            return None
+        if key.startswith("play_time_ms") and self._is_measured:
+            # Plays that overlap share their bad moments, so their times are no surer than the pace of the whole run.
+            reach = max(reach, self._reach("duration_s", by_factors) or 0)
+        if not by_factors:
+            return reach
+        share = ratio * abs(math.expm1(-reach if ratio > 1 else min(reach, _WIDEST_LOGARITHM)))
+        return max(share, _least(key, a) if self._is_measured else 0)
+
+    def _reach(self, key: str, by_factors: bool) -> float | None:
+        """Half the width of the interval of B over A, or of its logarithm."""
+        from scipy.special import stdtrit
+
         first, second = (draws.get(key) for draws in self._draws)
         if not (first and second) or (stretches := min(first.stretches, second.stretches)) < 2:
             return None
-        from scipy.special import stdtrit
-
-        ratio, is_count = b / a, key == "ok_share"
         with np.errstate(all="ignore"):
-            ratios = second.values / first.values
-            # Times and rates vary by factors. A share can be 0, which has no logarithm.
-            by_factors = not (is_count or (ratios == 0).any())
-            drawn = np.log(ratios) if by_factors else ratios
+            drawn = np.log(second.values / first.values) if by_factors else second.values / first.values
         if not (drawn := drawn[np.isfinite(drawn)]).size:
             return None
-        reach = stdtrit(stretches - 1, (1 + _CONFIDENCE) / 2) * drawn.std() * np.sqrt(stretches / (stretches - 1))
-        reach *= 2 if first.is_extreme or second.is_extreme else 1
-        if by_factors:
-            reach = ratio * abs(np.expm1(-reach if ratio > 1 else reach))
-        return float(max(reach, _least(key, a) if self._is_measured and not is_count else 0))
+        deviation = drawn.std() * math.sqrt(stretches / (stretches - 1))
+        widening = 2 if first.is_extreme or second.is_extreme else 1
+        return float(stdtrit(stretches - 1, (1 + _CONFIDENCE) / 2) * deviation * widening)
 
 
 def _repeats_exactly(run: Run) -> bool:
-    return run.manifest.mode == "sim" and run.manifest.server.get("model") != "random"
+    """Another seed would give a steady run, or one with random arrivals or times, other figures."""
+    manifest, replay = run.manifest, run.manifest.replay
+    return manifest.mode == "sim" and not (replay.steady or replay.rate or manifest.server.get("model") == "random")
 
 
 def _least(key: str, a: float) -> float:
@@ -90,7 +105,7 @@ def _paired_draws(first: Run, second: Run) -> tuple[dict[str, _Draws], dict[str,
     count = max(1, min(_STRETCHES, *(measured_records(run)["start_s"].count() for run in (first, second))))
     weights = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _DRAWS).astype(float)
     requests = _paired_stretches(measured_records(first), measured_records(second), "request_id", count)
-    plays = _paired_stretches(first.plays, second.plays, "play_id", count)
+    plays = _paired_stretches(measured_plays(first), measured_plays(second), "play_id", count)
     a, b = (dict(_draws(*side, weights)) for side in zip((first, second), requests, plays, strict=True))
     return a, b
 
@@ -117,10 +132,12 @@ def _draws(run: Run, requests: Stretches, plays: Stretches, weights: Floats) -> 
         "ok_share": (ok, pl.col("status") != "cancelled"),
         "cache_reuse": (pl.when(ok).then(cached), pl.when(ok & cached.is_not_null()).then(prompt)),
     }
+    if run.manifest.targets:
+        shares["attainment"] = _is_good(run), pl.col("start_s").is_not_null()
     for key, (part, whole) in shares.items():
         parts, wholes = records.select(part=part, whole=whole).cast(pl.Float64).fill_null(0).to_numpy().T
         yield key, _share_draws(parts, wholes, requests, weights)
-    start_s, end_s = window_s(run)
+    start_s, end_s = run.window_s
     windows = {"": (start_s, end_s)}
     if busy := run.metrics["all_lanes_busy"]:
         windows["all_lanes_busy."] = (start_s, start_s + busy["duration_s"])
@@ -130,6 +147,13 @@ def _draws(run: Run, requests: Stretches, plays: Stretches, weights: Floats) -> 
                 yield prefix + key, attrs.evolve(durations, values=1 / durations.values)
                 if prefix + key == "requests_per_s":
                     yield "duration_s", durations
+
+
+def _is_good(run: Run) -> pl.Expr:
+    """Close enough to the summary's rule to show how goodput and attainment vary."""
+    limits = {"ttft_ms": run.manifest.targets.ttft_ms, "itl_ms": run.manifest.targets.itl_ms}
+    kept = (pl.col(name).fill_null(0) <= limit for name, limit in limits.items() if limit)
+    return pl.all_horizontal(pl.col("status") == "ok", *kept)
 
 
 def _share_draws(parts: Floats, wholes: Floats, stretches: Stretches, weights: Floats) -> _Draws:
@@ -165,11 +189,13 @@ def _arrivals(run: Run) -> dict[str, tuple[Floats, Floats]]:
         return ((pl.col(f"{event}_perf_ns") - run.manifest.origin_perf_ns) / NS_PER_S).fill_null(pl.col("end_s"))
 
     tokens = pl.col("usage_prompt_tokens", "usage_completion_tokens").fill_null(0).cast(pl.Float64)
-    good = run.records.lazy().filter(status="ok").select(tokens, "end_s", seconds("first_token"), seconds("last_token"))
-    prompt, output, end_s, first_s, last_s = good.collect().to_numpy().T
+    columns = tokens, "end_s", seconds("first_token"), seconds("last_token"), _is_good(run).cast(pl.Float64)
+    answered = run.records.lazy().filter(status="ok").select(columns).collect()
+    prompt, output, end_s, first_s, last_s, is_good = answered.to_numpy().T
     instants_s = np.linspace(first_s, last_s, _INSTANTS_OF_A_REPLY).ravel()
     return {
         "requests_per_s": (end_s, np.ones(end_s.size)),
+        "goodput_per_s": (end_s, is_good),
         "input_tokens_per_s": (first_s, prompt),
         "output_tokens_per_s": (instants_s, np.tile(output, _INSTANTS_OF_A_REPLY)),
     }

@@ -7,23 +7,30 @@ from typing import Any
 import attrs
 
 from dagreplay.runs.run import Run
+from dagreplay.runs.targets import Targets
 from dagreplay.support.basics import as_stored
 from dagreplay.traces.reading import ReadOptions
 from graphcore.options import ReplayOptions
 from graphcore.transforms import TraceOptions
 from live.options import LiveOptions
 
-_NOT_SETTINGS = {"description", "endpoints", "salt", "transforms"}
+_NOT_SETTINGS = {"description", "endpoints", "salt", "transforms", "scraped", "awaits_plays"}
 _TRACE_SETTINGS = {*attrs.fields_dict(TraceOptions), *attrs.fields_dict(ReadOptions)}
 _DEFAULTS = as_stored(
     {
         field.name: field.default
-        for group in (ReadOptions, TraceOptions, ReplayOptions, LiveOptions)
+        for group in (ReadOptions, TraceOptions, ReplayOptions, LiveOptions, Targets)
         for field in attrs.fields(group)
         if isinstance(field.default, str | int | float)
     }
 )
 _UNITS = {"_gb_per_s": " GB/s", "_ms": " ms", "_s": " s", "_mb": " MB"}
+_NAMES = {
+    "ttft_ms": "TTFT target",
+    "itl_ms": "ITL target",
+    "play_time_s": "play time target",
+    "scrape_s": "scrape every",
+}
 _CAPITALS = {"ttft": "TTFT", "itl": "ITL", "kv": "KV", "url": "URL", "urls": "URL", "api": "API", "gpu": "GPU"}
 _MODES = {"sim": "simulated", "live": "live", "imported": "imported from another tool"}
 _SOURCES_NAMED = 3
@@ -31,7 +38,9 @@ _SOURCES_NAMED = 3
 
 def setting_name(key: str) -> str:
     bare = next((key.removesuffix(suffix) for suffix in _UNITS if key.endswith(suffix)), key)
-    return " ".join(_CAPITALS.get(word, word) for word in bare.replace(".", " ").replace("_", " ").split())
+    return _NAMES.get(key) or " ".join(
+        _CAPITALS.get(word, word) for word in bare.replace(".", " ").replace("_", " ").split()
+    )
 
 
 def setting_value(key: str, value: object) -> str:

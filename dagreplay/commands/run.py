@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
 import msgspec
 
-from dagreplay.runs.layout import OUTPUTS, Output
+from dagreplay.reporting.live_panel import LivePanel, live_panel
+from dagreplay.runs.layout import OUTPUTS, SCRAPED, Output
 from dagreplay.runs.run import Run
 from dagreplay.runs.tally import too_many_records
 from dagreplay.runs.targets import Targets
@@ -16,7 +18,6 @@ from dagreplay.support.basics import PathLike, log
 from dagreplay.support.display import format_duration
 from dagreplay.support.interrupts import DeferredStop, deferred_signals
 from dagreplay.support.keywords import with_keywords
-from dagreplay.support.progress import Progress, progress_bar
 from dagreplay.traces.reading import ReadOptions
 from dagreplay.traces.trace import Trace, TraceLike, loaded_trace
 from graphcore.admission import Admission
@@ -28,6 +29,7 @@ from graphcore.record import Record
 from graphcore.shape import shortest_duration_ns
 from graphcore.transforms import TraceOptions
 from graphcore.units import NS_PER_S
+from graphcore.window import Window
 from graphcore.wording import counted, option
 from live.address import Address
 from live.credentials import Redactor, split_credentials
@@ -38,6 +40,8 @@ from live.plan import Plan
 from live.pool import run_on_workers
 from live.preflight import preflight
 from live.runtime import raise_open_file_limit, run_loop
+from live.scraper import Page, metrics_pages, readable, scraping
+from live.server_pages import metrics_address
 from live.single import due_at_origin, run_here
 from live.transport import make_redactor
 
@@ -78,7 +82,7 @@ def run_loaded(
     announce: bool = True,
 ) -> Run:
     targets = targets or Targets()
-    stored_options = _without_secrets(live) | attrs.asdict(targets)
+    stored_options = options_without_secrets(live) | attrs.asdict(targets)
     replay, loaded = loaded.replay_options(replay).settled(targets.play_time_s), _without_cached_replies(loaded)
     load = Load(loaded.graph, replay)
     _check_frozen(loaded, live, steady=replay.steady)
@@ -86,6 +90,7 @@ def run_loaded(
     _check_open_files(load, live)
     with deferred_signals() as stop:
         plan = run_loop(_interruptible_preflight(loaded.graph, live, stop))
+        pages = _readable_pages(live) if plan else []
         stop.raise_if_signalled()
         assert plan is not None
         with writing_run(loaded, "live", out, overwrite=overwrite, steady=replay.steady) as writer:
@@ -93,11 +98,16 @@ def run_loaded(
                 log.warning(note)
             if announce:
                 _announce(load)
-            with progress_bar("Running", None if replay.steady else len(loaded.graph.requests)) as show:
+
+            def begin(origin_ns: int) -> None:
+                writer.begin(origin_ns, replay, stored_options, _describe(plan, pages), plan.notes)
+                panel.begin(origin_ns)
+
+            with _scraping(pages, live, writer), live_panel(load) as panel:
                 ending = (run_here if live.workers == 1 else run_on_workers)(
                     Job(load, plan),
-                    _FolderRecorder(writer, loaded.graph, make_redactor(live), show, stop.reason),
-                    lambda origin_ns: writer.begin(origin_ns, replay, stored_options, _describe(plan), plan.notes),
+                    _FolderRecorder(writer, loaded.graph, make_redactor(live), panel, stop.reason),
+                    begin,
                 )
             result = Run(writer.folder, writer.finish(ending, stop.signalled))
     stop.raise_if_signalled(result)
@@ -109,7 +119,7 @@ class _FolderRecorder:
     writer: RunWriter
     graph: Graph
     redactor: Redactor
-    show: Progress
+    panel: LivePanel
     signalled: Callable[[], str | None]
 
     def stop_reason(self) -> str | None:
@@ -127,7 +137,10 @@ class _FolderRecorder:
                 record.input_length = record.output_length = None
             self.writer.add(serial, record)
         self.writer.flush()
-        self.show(self.writer.tally.count)
+        self.panel.add([record for _, record in records])
+
+    def stands_at(self, in_flight: int, window: Window | None) -> None:
+        self.panel.refresh(in_flight, window)
 
     def _output(self, reply: FrozenReply) -> Output:
         request = self.graph.requests[reply.index]
@@ -138,7 +151,7 @@ class _FolderRecorder:
         return Output(request.id, call.digest, request.model, reply.model, *outputs)
 
 
-def _without_secrets(live: LiveOptions) -> dict[str, Any]:
+def options_without_secrets(live: LiveOptions) -> dict[str, Any]:
     stored = attrs.asdict(live)
     masked, _ = split_credentials(live.extra_body, mask=True)
     try:
@@ -149,6 +162,7 @@ def _without_secrets(live: LiveOptions) -> dict[str, Any]:
     hidden = make_redactor(live).reply(text)
     return stored | {
         "urls": [str(Address.parse(url)) for url in live.urls],
+        "metrics_urls": [str(metrics_address(url)) for url in live.metrics_urls],
         "headers": list(live.headers),
         "extra_body": masked if hidden == text else hidden,
     }
@@ -227,7 +241,19 @@ def _announce(load: Load) -> None:
     )
 
 
-def _describe(plan: Plan) -> dict[str, Any]:
+def _readable_pages(live: LiveOptions) -> list[Page]:
+    found = readable(pages := metrics_pages(live))
+    for page in pages:
+        if live.metrics_urls and page not in found:
+            log.warning(f"{page.address} has no metrics of vLLM, SGLang, Dynamo or llama.cpp, so it is not scraped.")
+    return found
+
+
+def _scraping(pages: list[Page], live: LiveOptions, writer: RunWriter) -> AbstractContextManager[None]:
+    return scraping(pages, live.scrape_s, writer.create(SCRAPED)) if pages else nullcontext()
+
+
+def _describe(plan: Plan, pages: list[Page]) -> dict[str, Any]:
     endpoints = [
         {
             "url": str(target.address),
@@ -237,4 +263,5 @@ def _describe(plan: Plan) -> dict[str, Any]:
     ]
     models = dict.fromkeys(served.name for target in plan.targets for served in target.models.values())
     where = ", ".join(str(target.address) for target in plan.targets)
-    return {"description": f"{', '.join(models)} at {where}" if models else where, "endpoints": endpoints}
+    description = f"{', '.join(models)} at {where}" if models else where
+    return {"description": description, "endpoints": endpoints, "scraped": [str(page.address) for page in pages]}

@@ -7,9 +7,12 @@ from typing import Any, BinaryIO
 import msgspec
 import polars as pl
 
+from dagreplay.analysis.window import measured_records
 from dagreplay.runs.run import Run
 from dagreplay.support.basics import log
 from dagreplay.support.version import VERSION
+from graphcore.copies import prefix_of, split_name
+from graphcore.record import FAILURES
 from graphcore.units import NS_PER_S, s_to_ns
 
 _SCHEMA_VERSION = "1.4"
@@ -31,17 +34,19 @@ _METRICS = {
 }
 
 
-def _sent(run: Run) -> pl.DataFrame:
-    sent = run.records.drop_nulls(["start_perf_ns", "end_perf_ns"]).sort("start_perf_ns")
+def _sent(records: pl.DataFrame) -> pl.DataFrame:
+    sent = records.drop_nulls(["start_perf_ns", "end_perf_ns"]).sort("start_perf_ns")
     return sent.with_columns(**{name: value for name, (value, _) in _METRICS.items()})
 
 
 def _lineage(run: Run, play: str, session: str) -> list[str]:
     """A session, its parent, and so on up."""
-    line = [session]
-    while (parent := run.graph.parent_sessions.get((play, line[-1]))) and parent not in line:
+    copy, own_play = split_name(run.graph, play) if run.manifest.replay.steady else (0, play)
+    prefix = prefix_of(run.graph, copy)
+    line = [session.removeprefix(prefix)]
+    while (parent := run.graph.parent_sessions.get((own_play, line[-1]))) and parent not in line:
         line.append(parent)
-    return line
+    return [prefix + name for name in line]
 
 
 def _session_ids(sent: pl.DataFrame) -> Callable[[str, str], str]:
@@ -54,9 +59,9 @@ def _session_ids(sent: pl.DataFrame) -> Callable[[str, str], str]:
 
 def _write_requests(run: Run, file: BinaryIO) -> None:
     to_unix_ns = s_to_ns(datetime.fromisoformat(run.manifest.started_at).timestamp()) - run.manifest.origin_perf_ns
-    sent = _sent(run).with_columns(
+    sent = _sent(run.records.filter(pl.col("phase").ne_missing("drain"))).with_columns(
         # Despite its name, AIPerf's session_num numbers the requests, in the order that their credits were issued.
-        number=pl.col("due_perf_ns").rank("ordinal") - 1,
+        number=pl.col("due_perf_ns").rank("ordinal").over("phase") - 1,
         turn=pl.int_range(pl.len()).over("play_id", "session_id"),
     )
     session_ids = _session_ids(sent)
@@ -74,7 +79,7 @@ def _write_requests(run: Run, file: BinaryIO) -> None:
             "request_end_ns": (row["last_event_perf_ns"] or row["end_perf_ns"]) + to_unix_ns,
             "worker_id": "dagreplay",
             "record_processor_id": "dagreplay",
-            "benchmark_phase": "profiling",
+            "benchmark_phase": "warmup" if row["phase"] == "warmup" else "profiling",
             "was_cancelled": row["status"] == "cancelled",
             "agent_depth": len(lineage) - 1,
             "root_correlation_id": lineage[-1],
@@ -91,7 +96,7 @@ def _write_requests(run: Run, file: BinaryIO) -> None:
 
 
 def _write_totals(run: Run, file: BinaryIO) -> None:
-    sent = _sent(run)
+    sent = _sent(measured_records(run))
     good = sent.filter(_OK)
     series = {name: good[name] for name in _METRICS}
     if unfinished := sent["cut_short_ms"].count():
@@ -103,7 +108,7 @@ def _write_totals(run: Run, file: BinaryIO) -> None:
             "time_to_first_token": sent["ttft_ms"].fill_null(sent["cut_short_ms"]),
             "request_latency": sent["latency_ms"].fill_null(sent["cut_short_ms"]),
         }
-    started = datetime.fromisoformat(run.manifest.started_at)
+    started = datetime.fromisoformat(run.manifest.started_at) + timedelta(seconds=run.window_s[0])
     totals: dict[str, object] = {"schema_version": _SCHEMA_VERSION, "exported_by": f"dagreplay {VERSION}"}
     for name, (_, unit) in _METRICS.items():
         if len(values := series[name].drop_nulls().cast(pl.Float64)):
@@ -120,11 +125,11 @@ def _write_totals(run: Run, file: BinaryIO) -> None:
     duration_s = (
         good.select(pl.col("last_token_perf_ns").max() - pl.col("start_perf_ns").min()).item() or 0
     ) / NS_PER_S
-    duration_s = run.metrics["duration_s"] if unfinished else duration_s
+    duration_s = run.metrics["duration_s"] if unfinished or run.manifest.replay.steady else duration_s
     output_tokens = None if good["output_sequence_length"].has_nulls() else float(good["output_sequence_length"].sum())
     for name, unit, value in (
         ("request_count", "requests", len(good)),
-        ("error_request_count", "requests", run.counts["errors"] + run.counts["timeouts"] or None),
+        ("error_request_count", "requests", measured_records(run)["status"].is_in(FAILURES).sum() or None),
         ("benchmark_duration", "sec", duration_s),
         ("request_throughput", "requests/sec", len(good) / duration_s if duration_s else None),
         ("output_token_throughput", "tokens/sec", output_tokens / duration_s if duration_s and output_tokens else None),
@@ -134,7 +139,9 @@ def _write_totals(run: Run, file: BinaryIO) -> None:
         if value is not None:
             totals[name] = {"unit": unit, "avg": float(value)}
     totals |= {
-        "was_cancelled": bool(run.manifest.cut_off),
+        "was_cancelled": bool(
+            (cut_off := run.manifest.cut_off) and not (cut_off.planned and run.manifest.replay.steady)
+        ),
         "is_complete": run.manifest.complete,
         "start_time": started,
         "end_time": started + timedelta(seconds=run.metrics["duration_s"]),

@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 import polars as pl
 from plotly.subplots import make_subplots
 
+from dagreplay.runs.run import Run
 from dagreplay.support.display import format_duration, format_ms, printable
 
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#3b82f6", "#f59e0b", "#10a674", "#ef4444", "#a068f5", "#8b94a3"
@@ -58,18 +59,31 @@ def figure(height: int = 300, **layout: Any) -> go.Figure:
     return go.Figure(layout={"template": _TEMPLATE, "height": height}).update_layout(**layout)
 
 
-def side_by_side(panels: Sequence[go.Figure]) -> go.Figure:
+def side_by_side(panels: Sequence[go.Figure], columns: int = 4) -> go.Figure:
     """As one figure, for a notebook."""
-    made = make_subplots(cols=len(panels), horizontal_spacing=0.07)
-    made.layout.template, made.layout.height = _TEMPLATE, panels[0].layout.height
+    rows = -(-len(panels) // columns)
+    made = make_subplots(rows, min(columns, len(panels)), horizontal_spacing=0.08)
+    made.layout.template, made.layout.height = _TEMPLATE, rows * panels[0].layout.height
     listed: set[str] = set()
-    for column, panel in enumerate(panels, 1):
+    for number, panel in enumerate(panels):
+        place = {"row": number // columns + 1, "col": number % columns + 1}
         for trace in panel.data:
             is_listed = bool(panel.layout.showlegend) and trace.showlegend is not False and trace.name not in listed
             listed |= {trace.name} if is_listed else set()
-            made.add_trace(trace.update(legendgroup=trace.name, showlegend=is_listed), 1, column)
-        made.update_xaxes(panel.layout.xaxis, col=column).update_yaxes(panel.layout.yaxis, col=column)
+            made.add_trace(trace.update(legendgroup=trace.name, showlegend=is_listed), **place)
+        made.update_xaxes(panel.layout.xaxis, **place).update_yaxes(panel.layout.yaxis, **place)
     return made
+
+
+def shade_outside(chart: go.Figure, run: Run, unit_s: float) -> go.Figure:
+    """Greys the warm-up and the drain of a steady run, which no figure covers."""
+    if run.manifest.replay.steady:
+        start_s, end_s = run.window_s
+        last_s = max(end_s, run.records.select(pl.col("end_s").max()).item() or 0)
+        look = {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": GREY, "opacity": 0.2, "line_width": 0, "layer": "below"}
+        chart.add_shape(x0=0, x1=start_s / unit_s, name="not measured", showlegend=True, **look)
+        chart.add_shape(x0=end_s / unit_s, x1=last_s / unit_s, **look)
+    return chart
 
 
 def time_unit(span_s: float) -> tuple[str, float]:

@@ -13,6 +13,7 @@ from dagreplay.reporting.comparison_figures import agreement_panels
 from dagreplay.reporting.markup import Tone, chart, in_pairs, section
 from dagreplay.reporting.run_figures import RUN_FIGURES, latency_panels
 from dagreplay.reporting.run_page import failures, run_verdict, timelines, was_ever_late
+from dagreplay.reporting.server_figures import server_panels
 from dagreplay.runs.run import Run
 from dagreplay.support.display import Table
 
@@ -43,6 +44,8 @@ def _parts(named: Mapping[str, Run], comparisons: Mapping[str, Comparison]) -> I
         yield from failures(run, f"Failures in {name}")
     if latencies := latency_panels(named):
         yield section("Latency distributions", markup.panels(latencies))
+    if views := server_panels(named):
+        yield section("The server's view", markup.panels(views))
     is_small = len(named) <= _RUNS_PLOTTED_APART
     for name, comparison in comparisons.items():
         table = attrs.evolve(comparison.changes_by_request(), title="", notes=comparison.mismatches())

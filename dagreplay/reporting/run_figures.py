@@ -23,36 +23,37 @@ from dagreplay.reporting.charts import (
     hover,
     label,
     over_time,
+    shade_outside,
     side_by_side,
     time_axis,
     time_unit,
     whole_axis,
 )
+from dagreplay.reporting.server_figures import cluster_line, replicas_figure
 from dagreplay.reporting.timeline import timeline_figure
 from dagreplay.runs.results import SpreadMetric
 from dagreplay.runs.run import Run
 from dagreplay.runs.summary import METRIC_LABELS, PROMPT_PART_LABELS
 from dagreplay.support.display import format_duration, format_ms, format_number, format_share
 from graphcore.errors import InputError
-from graphcore.units import NS_PER_S
 from graphcore.wording import counted
 
 FAILED = ~pl.col("status").is_in(["ok", "cancelled", "skipped"])
 _TIME_BINS = 240
 _REQUESTS_PER_BIN = 10
 _PLAYS_DRAWN = 400
-_REPLICAS_DRAWN = 16
 _PROMPT_COLORS = (GREEN, BLUE, PURPLE, ORANGE, GREY)
 _LATENCY_METRICS: tuple[SpreadMetric, ...] = ("ttft_ms", "itl_ms", "latency_ms", "play_time_ms")
 
 
 def _span_s(run: Run) -> float:
-    return max(run.metrics["duration_s"], run.records.select(pl.col("end_s").max()).item() or 0) or 1
+    return max(run.window_s[1], run.records.select(pl.col("end_s").max()).item() or 0) or 1
 
 
 def _over_time(run: Run, **layout: object) -> tuple[go.Figure, float]:
     unit, unit_s = time_unit(_span_s(run))
-    return figure(xaxis_title=f"{unit} since the origin", showlegend=True).update_layout(**layout), unit_s
+    chart = figure(xaxis_title=f"{unit} since the origin", showlegend=True).update_layout(**layout)
+    return shade_outside(chart, run, unit_s), unit_s
 
 
 def _binned(run: Run, *aggregates: pl.Expr) -> pl.DataFrame:
@@ -80,10 +81,8 @@ def load_figure(run: Run) -> go.Figure:
         mean = _mean_open(frame.select("start_s", "end_s").drop_nulls(), edges_s)
         line = over_time(edges_s[:-1], mean, unit_s, name, format_number)
         chart.add_trace(line.update(line={"color": color, "shape": "hv"}))
-    if not run.replicas.is_empty():
-        waiting = run.replicas.group_by("perf_ns").agg(pl.col("waiting").sum()).sort("perf_ns")
-        at_s = (waiting["perf_ns"] - run.manifest.origin_perf_ns) / NS_PER_S
-        line = over_time(at_s, waiting["waiting"], unit_s, "requests in a queue", format_number)
+    if len(waiting := cluster_line(run, "waiting")):
+        line = over_time(waiting["at_s"], waiting["waiting"], unit_s, "requests in a queue", format_number)
         chart.add_trace(line.update(line_color=ORANGE))
     failures, _ = np.histogram(run.records.filter(FAILED)["end_s"].drop_nulls(), edges_s)
     if failures.any():
@@ -115,19 +114,6 @@ def cache_figure(run: Run) -> go.Figure:
     ideal = [run.metrics["ideal_cache_reuse"]] * 2
     line = over_time([0, _span_s(run)], ideal, unit_s, "what the trace allows", format_share)
     return chart.add_trace(line.update(line={"color": GREY, "dash": "dot", "width": 1.5}))
-
-
-def replicas_figure(run: Run) -> go.Figure:
-    chart, unit_s = _over_time(run, yaxis={"tickformat": ".0%", "rangemode": "tozero", "title": "KV blocks in use"})
-    server = run.manifest.server
-    first_prefill = server.get("replicas", 1)
-    in_pool = pl.col("replica") - first_prefill * (pl.col("replica") >= first_prefill)
-    for (number,), samples in run.replicas.filter(in_pool < _REPLICAS_DRAWN).group_by("replica", maintain_order=True):
-        pool, kind = (server, "replica") if number < first_prefill else (server["prefill"], "prefill replica")
-        at_s = (samples["perf_ns"] - run.manifest.origin_perf_ns) / NS_PER_S
-        share = samples["held_blocks"] / pool["kv_blocks"]
-        chart.add_trace(over_time(at_s, share, unit_s, f"{kind} {number}", format_share).update(line_width=1))
-    return chart
 
 
 def lateness_figure(run: Run) -> go.Figure:

@@ -7,12 +7,15 @@ import polars as pl
 
 from dagreplay.analysis.comparison import compare, run_warnings
 from dagreplay.analysis.explanation import time_spent
+from dagreplay.analysis.headlines import headlines
 from dagreplay.analysis.settings import what_was_run
+from dagreplay.analysis.window import measured_records
 from dagreplay.reporting import markup
 from dagreplay.reporting.markup import Tone, chart, in_pairs, section
 from dagreplay.reporting.run_figures import FAILED, RUN_FIGURES, latency_panels, play_in_words, play_outcomes
 from dagreplay.reporting.timeline import REQUESTS_DRAWN, timeline_figure
 from dagreplay.runs.run import Run
+from dagreplay.runs.server_view import view_table
 from dagreplay.runs.summary import AT_LEAST, format_statistic
 from dagreplay.support.display import Table, format_duration, format_number, format_share
 from graphcore.wording import counted
@@ -43,7 +46,7 @@ def _parts(run: Run) -> Iterator[str]:
     facts = attrs.evolve(facts, rows=[row for row in facts.rows if row[0] != "server"])
     yield from in_pairs(
         [
-            section("Summary", facts, run.summary.spreads()),
+            section("Summary", facts, run.summary.spreads(), *[view_table(v) for v in [run.server_view] if v]),
             section(time_went.parts.title, attrs.evolve(time_went.parts, title=""), time_went.slowest_plays),
         ]
     )
@@ -54,24 +57,25 @@ def _parts(run: Run) -> Iterator[str]:
     titles = {"load": "Load", "cache": "Cache reuse", "plays": "Plays"}
     if was_ever_late(run):
         titles["lateness"] = "Client lateness"
-    if not run.replicas.is_empty():
+    if run.server_load["kv_used"].count():
         titles["replicas"] = "Replicas"
     yield from in_pairs([section(title, chart(RUN_FIGURES[kind](run))) for kind, title in titles.items()])
 
 
 def _cards(run: Run) -> str:
-    measured = run.metrics
+    measured, is_steady = run.metrics, run.manifest.replay.steady
     rates = measured["all_lanes_busy"] or measured  # The thin tail of the drain understates throughput.
     rate = AT_LEAST * measured["output_rate_is_lower_bound"] + format_number(rates["output_tokens_per_s"])
     return markup.cards(
         {
-            "requests ok": f"{run.counts['ok']:,}",
-            "duration": format_duration(measured["duration_s"]),
+            "requests ok" + ", measured" * is_steady: str(headlines(run)["ok"]),
+            "window" if is_steady else "duration": format_duration(measured["duration_s"]),
             "output tokens/s" + ", lanes busy" * (rates is not measured): rate,
             "TTFT p50": format_statistic(measured["ttft_ms"], "p50"),
             "ITL p50": format_statistic(measured["itl_ms"], "p50"),
             "cache reuse": format_share(measured["cache_reuse"]),
             "lateness p99": format_statistic(measured["lateness_ms"], "p99"),
+            **({"attainment": format_share(judged["attainment"])} if (judged := measured["targets"]) else {}),
         }
     )
 
@@ -101,10 +105,11 @@ def failures(run: Run, title: str) -> Iterator[str]:
 
 
 def timelines(run: Run, title: str) -> Iterator[str]:
-    plays = play_outcomes(run)
+    began = play_outcomes(run)
+    plays = began.join(measured_records(run), on="play_id", how="semi", maintain_order="left")
     widest = plays.filter(pl.col("sessions") > 1).sort("sessions", descending=True, maintain_order=True)
     kinds = {
-        "With failures": plays.filter(pl.col("failed") > 0).sort("end_s"),
+        "With failures": began.filter(pl.col("failed") > 0).sort("end_s"),
         "Slowest": plays,
         "Most sessions": widest.head(_WIDEST_PLAYS),
     }

@@ -14,7 +14,9 @@ from graphcore.units import NS_PER_MS, NS_PER_S
 def schema_of(row_type: type) -> dict[str, type[pl.DataType]]:
     def dtype(hint: object) -> type[pl.DataType]:
         kinds = {hint, *get_args(hint)}
-        return pl.Boolean if bool in kinds else pl.Int64 if int in kinds else pl.String
+        return (
+            pl.Boolean if bool in kinds else pl.Int64 if int in kinds else pl.Float64 if float in kinds else pl.String
+        )
 
     return {name: dtype(hint) for name, hint in get_type_hints(row_type).items()}
 

@@ -19,6 +19,7 @@ from dagreplay.runs.layout import (
     OUTPUTS,
     RECORDS,
     REPLICAS,
+    SCRAPED,
     Manifest,
     Opening,
     Output,
@@ -43,6 +44,8 @@ from graphcore.record import Record
 if TYPE_CHECKING:
     import polars as pl
     from plotly.graph_objects import Figure
+
+    from dagreplay.runs.server_view import ServerView
 
 _Line = TypeVar("_Line")
 
@@ -169,6 +172,30 @@ class Run(Displayable):
         return self._frame(REPLICAS, ReplicaSample)
 
     @cached_property
+    def server_load(self) -> "pl.DataFrame":
+        """Each replica's running and waiting requests and KV use over time, whether simulated or scraped."""
+        from dagreplay.runs.frames import read_lines
+        from dagreplay.runs.server_view import load_from_samples, load_from_scrapes
+        from live.server_load import LoadSample
+
+        if not (self.home / SCRAPED).exists():
+            return load_from_samples(self.replicas, self.manifest)
+        return load_from_scrapes(read_lines(self.home / SCRAPED, LoadSample, torn_end_allowed=True), self.manifest)
+
+    @cached_property
+    def server_view(self) -> "ServerView | None":
+        """The means of `server_load`, if it has samples."""
+        from dagreplay.runs.server_view import server_view
+
+        return server_view(self.server_load, self.manifest, self.window_s)
+
+    @property
+    def window_s(self) -> tuple[float, float]:
+        """The time that its rates cover, in seconds since the origin."""
+        start_s = steady["window_start_s"] if (steady := self.metrics["steady"]) else 0
+        return start_s, start_s + self.metrics["duration_s"]
+
+    @cached_property
     def outputs(self) -> "pl.DataFrame":
         """The reply to each frozen input, beside the recorded one."""
         return self._frame(OUTPUTS, Output)
@@ -183,10 +210,15 @@ class Run(Displayable):
         return str(self.home)
 
     def tables(self) -> list[Table]:
-        return self.summary.tables()
+        *figures, verdict = self.summary.tables()
+        if (self.home / SCRAPED).exists() and self.server_view:
+            from dagreplay.runs.server_view import view_table
+
+            figures.append(view_table(self.server_view))
+        return [*figures, verdict]
 
     def to_dict(self) -> dict[str, Any]:
-        return self.summary.to_dict()
+        return self.summary.to_dict() | ({"server_view": self.server_view} if (self.home / SCRAPED).exists() else {})
 
     def read_records(self) -> list[Record]:
         with collector_paused():

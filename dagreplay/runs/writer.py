@@ -120,11 +120,16 @@ class RunWriter(RecordBuffer):
             self._admissions = []
         super().flush()
 
+    def create(self, name: str) -> Path:
+        """One of the optional files, empty."""
+        with self._writing():
+            create(self.folder / name, private=self._private).close()
+        return self.folder / name
+
     def append(self, name: str, rows: Iterable[object]) -> None:
         lines = _encode_lines(rows)
-        with self._writing():
-            if name not in self._sums:
-                create(self.folder / name, private=self._private).close()
+        if name not in self._sums:
+            self.create(name)
         self._sums[name] = extended(self._sums.get(name, FileSum()), lines)
         with self._writing(), (self.folder / name).open("ab") as file:
             file.write(lines)

@@ -12,7 +12,6 @@ from msgspec import Meta
 
 from dagreplay.server_files.loading import ServerLike, Settings, load_scenario
 from dagreplay.serving.api import Asked, BadRequestError, api_app, decoded_body, json_response
-from dagreplay.serving.metrics_page import metrics_page
 from dagreplay.serving.paced_model import Generation, PacedModel
 from dagreplay.serving.playback import Playback, PlaybackOptions
 from dagreplay.serving.stored_responses import StoredResponses
@@ -77,7 +76,7 @@ class _Endpoint:
         return app
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(text=metrics_page(self._batching) if self._batching else "")
+        return web.Response(text=await self._model.metrics_text())
 
     async def _complete(self, request: web.Request, asked: Asked) -> web.StreamResponse:
         protocol, body = asked.protocol, decoded_body(self._stored.made_whole(asked).data, dict[str, Any])

@@ -7,15 +7,17 @@ from time import perf_counter_ns
 
 import attrs
 
+from dagreplay.serving.metrics_page import MetricsPage
 from graphcore.engine import Release
 from graphcore.graph import Request
 from graphcore.prefix_tree import FILE_SCOPE, Span
 from graphcore.record import Record, new_record
 from graphcore.tree_builder import Position, TreeBuilder
 from live.alarm import NEVER_NS, Alarm
-from sim.clock import DISPATCH, Clock
+from sim.clock import DISPATCH, SAMPLE, Clock
 from sim.config import Batching
 from sim.scenario import Scenario
+from sim.server import ReplicaSample
 
 _HAND_OVER_NS = 4_000_000
 _TOKEN_TICK_S = 0.001
@@ -51,6 +53,7 @@ class PacedModel:
         self._abandoned: set[int] = set()
         front = self._batching and (self._batching.prefill or self._batching)
         self._pauses = bool(front and not (front.frontend_ms or front.frontend_token_ms))
+        self._metrics = MetricsPage(self._batching)
         self._alarm = Alarm(self._advance)
         self._paused_until_ns = 0
         self._ticking = False
@@ -88,7 +91,17 @@ class PacedModel:
         if not generation.over:
             self._abandoned.add(generation.index)
 
+    async def metrics_text(self) -> str:
+        """The replicas are sampled on the model's clock, which may be paused."""
+        samples: asyncio.Queue[list[tuple[int, ...]]] = asyncio.Queue()
+        self._clock.call_at(
+            now_ns := perf_counter_ns(), SAMPLE, lambda _: samples.put_nowait(self._server.sample(now_ns))
+        )
+        self._advance()
+        return self._metrics.text([ReplicaSample(*row) for row in await samples.get()], len(self._open))
+
     def _finish(self, record: Record) -> None:
+        self._metrics.count(record)
         generation = self._open.pop(id(record))
         generation.tokens, generation.over = record.usage_completion_tokens or generation.tokens, True
         generation.changed.set()

@@ -16,7 +16,7 @@ if sys.platform != "win32":
     import fcntl
 
 RUN_FILES = ("run.json", "records.jsonl", "graph.jsonl", "replicas.jsonl", "outputs.jsonl")
-OPTIONAL_RUN_FILES = ("admissions.jsonl",)
+OPTIONAL_RUN_FILES = ("admissions.jsonl", "scraped.jsonl")
 SWEEP_FILES = ("sweep.json", "points.jsonl", "sweep.csv")
 REPORT, COMPARISON = "report.html", "comparison.html"
 DEMO_RUNS, DEMO_TRACE = ("simulated", "live"), "trace.jsonl"

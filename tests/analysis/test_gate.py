@@ -3,7 +3,8 @@ import json
 import pytest
 
 import dagreplay
-from tests.support.traces import FIXTURE, synthetic
+from dagreplay.analysis.window import measured_values
+from tests.support.traces import FIXTURE, read_lines, synthetic
 
 
 def simulated(out, trace=FIXTURE, server="fixed", **settings):
@@ -91,3 +92,39 @@ def test_settings_are_printed_as_words(cli):
     shown = cli("compare", "a", "b").out
     assert "lanes: 2 in A, not set in B" in shown
     assert "server TTFT: 20 ms in A, 1,500 ms in B" in shown
+
+
+def steady(out, **options):
+    trace = dagreplay.example_trace(8).transform(floors="roots", max_idle_s=2)
+    return dagreplay.simulate(trace, out, steady=True, lanes=8, duration_s=300, ttft_ms=2000, **options)
+
+
+def test_steady_runs_compare_over_their_windows_whatever_their_seeds():
+    baseline, repeat = steady("a"), steady("b", seed=1, warmup_s=30)
+    result = dagreplay.compare(baseline, repeat, fail_if=["requests_per_s>1%", "goodput_per_s>1%", "attainment>1%"])
+    assert (result.exit_code, result.metrics["requests_per_s"]["noise"] > 0) == (0, True)
+    measured = baseline.records.filter(phase="measured")
+    assert (result.metrics["ok"]["a"], set(result.joined["request_id"]) <= set(measured["request_id"])) == (
+        len(measured),
+        True,
+    )
+    slower = steady("c", seed=2, settings={"step.base_ms": 30})
+    assert dagreplay.compare(baseline, slower, fail_if="itl_ms.p50>10%").exit_code == 1
+    assert dagreplay.compare(baseline, steady("d", seed=3, token_scale=0.5)).metrics["ok"]["b"]
+
+
+def test_the_plots_and_the_export_of_a_steady_run_cover_its_window():
+    run = steady("a")
+    for curve, metric in zip(run.plot("latency").data, ("ttft_ms", "itl_ms", "latency_ms"), strict=False):
+        assert curve.x[100] == pytest.approx(run.metrics[metric]["p50"])
+    plays = run.metrics["play_time_ms"]
+    assert measured_values(run, "play_time_ms").count() == plays["count"] - plays["unfinished"]
+    assert run.plot("load").layout.shapes[0].x1 == pytest.approx(run.window_s[0])
+    folder = dagreplay.export(run, "aiperf")
+    totals = json.loads((folder / "profile_export_aiperf.json").read_text())
+    assert totals["time_to_first_token"]["p90"] == pytest.approx(run.metrics["ttft_ms"]["p90"])
+    lines = [line["metadata"] for line in read_lines(folder / "profile_export.jsonl")]
+    profiled = [line for line in lines if line["benchmark_phase"] == "profiling"]
+    assert len(lines) > len(profiled) == run.metrics["steady"]["measured"]
+    assert any(line["agent_depth"] and line["parent_correlation_id"][0].isdigit() for line in profiled)
+    assert "not measured" in dagreplay.report(run).read_text(encoding="utf-8")
