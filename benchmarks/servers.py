@@ -77,7 +77,7 @@ def llama_server(program: str, model: str, *, slots: int = 4, slot_tokens: int =
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [program, "-m", model, "-a", "smol", "--host", "127.0.0.1", "--port", port, "-t", 1]
-    command += ["-np", slots, "-c", slots * slot_tokens, "--cache-ram", 0, "--no-ui", "--offline"]
+    command += ["-np", slots, "-c", slots * slot_tokens, "--cache-ram", 0, "--no-ui", "--offline", "--metrics"]
     with polled_server(command, lambda: fetch(f"{url}/health") is not None):
         yield url
 

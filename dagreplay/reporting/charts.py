@@ -31,6 +31,7 @@ _TEMPLATE = go.layout.Template(
 )
 _LOG_FROM_RATIO = 12
 _MOST_TICKS = 6
+_MARGIN_SHARE = 0.08
 _DECADES = [10.0**power for power in range(-4, 13)]
 _MINUTE_MS, _HOUR_MS = 6e4, 3.6e6
 _TIME_DECADES_MS = [*_DECADES[:9], _MINUTE_MS, 10 * _MINUTE_MS, *(_HOUR_MS * decade for decade in _DECADES[4:9])]
@@ -130,7 +131,9 @@ def time_axis(title: str, *values_ms: pl.Series) -> dict[str, Any]:
     if positive.max() >= _LOG_FROM_RATIO * positive.min():
         return {"title": title, **_log_axis(positive.min(), positive.max(), _TIME_DECADES_MS, _time_tick)}
     named = {format_ms(tick): tick for tick in np.linspace(known.min(), known.max(), 3)}
-    return {"title": title, "tickvals": list(named.values()), "ticktext": list(named)}
+    margin = _MARGIN_SHARE * (np.ptp(known) or known.max())  # Or the outer ticks would be left off.
+    span = [known.min() - margin, known.max() + margin]
+    return {"title": title, "tickvals": list(named.values()), "ticktext": list(named), "range": span}
 
 
 def distribution(values: pl.Series, name: str, color: str, show: Callable[[float], str] = format_ms) -> go.Scatter:

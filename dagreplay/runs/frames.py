@@ -62,7 +62,7 @@ def plays_frame(records: pl.DataFrame) -> pl.DataFrame:
         records.with_columns(play_time_ms=pl.Series(times_ms, nan_to_null=True))
         .group_by("play_id")
         .agg(
-            pl.col("lane").first(),
+            pl.col("lane").max(),  # A request that primes the cache has none.
             pl.col("start_s").min(),
             pl.col("end_s").max(),
             play_time_ms=pl.col("play_time_ms").first(),

@@ -3,7 +3,6 @@ import json
 import pytest
 
 import dagreplay
-from dagreplay.analysis.window import measured_values
 from tests.support.traces import FIXTURE, read_lines, synthetic
 
 
@@ -115,10 +114,13 @@ def test_steady_runs_compare_over_their_windows_whatever_their_seeds():
 
 def test_the_plots_and_the_export_of_a_steady_run_cover_its_window():
     run = steady("a")
-    for curve, metric in zip(run.plot("latency").data, ("ttft_ms", "itl_ms", "latency_ms"), strict=False):
+    for curve, metric in zip(
+        run.plot("latency").data, ("ttft_ms", "itl_ms", "latency_ms", "play_time_ms"), strict=True
+    ):
         assert curve.x[100] == pytest.approx(run.metrics[metric]["p50"])
-    plays = run.metrics["play_time_ms"]
-    assert measured_values(run, "play_time_ms").count() == plays["count"] - plays["unfinished"]
+    assert run.metrics["play_time_ms"]["unfinished"]
+    assert sum(len(bars.y) for bars in run.plot("plays").data) == len(run.plays.drop_nulls("end_s"))
+    assert run.plays["lane"].null_count() == 0
     assert run.plot("load").layout.shapes[0].x1 == pytest.approx(run.window_s[0])
     folder = dagreplay.export(run, "aiperf")
     totals = json.loads((folder / "profile_export_aiperf.json").read_text())

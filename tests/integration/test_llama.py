@@ -24,6 +24,12 @@ def test_the_acceptance_graph_replays_with_exact_usage(llama, options):
         assert_exact(dagreplay.run(FIXTURE, "run", url=url, **options))
 
 
+def test_the_queue_of_a_real_server_is_scraped(llama):
+    with llama_server(*llama, slots=1) as url:
+        load = dagreplay.run(FIXTURE, "run", url=url, time_scale=0, scrape_s=0.1).server_load
+    assert (load["running"].max(), load["waiting"].max() >= 1, load["kv_used"].count()) == (1, True, 0)
+
+
 def test_a_shrunk_real_play_replays_with_exact_usage(llama, public_data):
     with llama_server(*llama) as url:
         assert_exact(
