@@ -8,6 +8,7 @@ from .capacity.sweep_result import Sweep as Sweep
 from .capacity.sweep_result import load_sweep as load_sweep
 from .commands.calibrate import calibrate as calibrate
 from .commands.demo import demo as demo
+from .commands.estimate import estimate as estimate
 from .commands.generate import generate as generate
 from .commands.import_run import import_run as import_run
 from .commands.inspect import inspect as inspect
@@ -15,6 +16,7 @@ from .commands.presets import presets as presets
 from .commands.run import run as run
 from .commands.simulate import simulate as simulate
 from .commands.sweep import sweep as sweep
+from .hardware.result import Estimate as Estimate
 from .journal.framework_api import Dependency as Dependency
 from .journal.framework_api import Journal as Journal
 from .proxy.server import record as record

@@ -10,7 +10,8 @@ from dagreplay.runs.load_range import most_at_once
 from graphcore.errors import InputError
 from graphcore.oversize import find_oversize
 from graphcore.wording import option
-from sim.config import ROUTER_NAMES, Batching
+from sim.config import ROUTER_NAMES, Basis, Batching, Deployment, Step
+from sim.presets import DEFAULT_PRESET, PRESETS
 
 Switch = dict[str, object]
 
@@ -28,6 +29,11 @@ def starting_server(base: Batching, named: Collection[str], runs: Sequence[Obser
         "block_tokens": _seen_block_tokens(runs) or _USUAL_BLOCK_TOKENS,
     }
     server = msgspec.structs.replace(base, **{key: value for key, value in likeliest.items() if key not in named})
+    # An estimate's error does not hold for fitted times, and a preset need not be the deployment that ran.
+    deployment = base.deployment if any(key.startswith("deployment.") for key in named) else Deployment()
+    server = msgspec.structs.replace(server, deployment=deployment, basis=Basis())
+    if not any(key.startswith("step.") for key in named) and base.step == PRESETS[DEFAULT_PRESET].config.step:
+        server = msgspec.structs.replace(server, step=Step())  # Its curve would draw the fit to one model's shape.
     if "kv_blocks" not in named:
         server = msgspec.structs.replace(server, kv_blocks=base.kv_blocks * base.block_tokens // server.block_tokens)
     if "max_sequences" not in named:

@@ -35,6 +35,7 @@ _COMMANDS = {
     },
     "Planning": {
         "sweep": ("planning", "Simulate a grid of scenarios, or search for the capacity."),
+        "estimate": ("planning", "Estimate a server file for a model on a type of GPU."),
         "calibrate": ("planning", "Fit a server file's step times to a run."),
         "serve": ("servers", "Serve a simulated server in real time, or play a journal back."),
     },

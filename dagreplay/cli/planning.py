@@ -10,6 +10,7 @@ from dagreplay.calibration.options import MeasureOptions
 from dagreplay.capacity.options import CoreOptions, SweepOptions
 from dagreplay.cli.flags import with_flags
 from dagreplay.cli.shared import TRACE_GROUPS, Json, Overwrite, Traces, show
+from dagreplay.hardware.options import Hardware, LayoutOptions
 from dagreplay.runs.targets import Targets
 from dagreplay.server_files.loading import ServerOptions
 from graphcore.options import ReplayOptions
@@ -38,6 +39,17 @@ def sweep(
     **options: Any,
 ) -> int:
     return show(lambda: dagreplay.sweep(traces, out, overwrite=overwrite, **options), json=json)
+
+
+@with_flags({Hardware: "Deployment", LayoutOptions: "Layout"})
+def estimate(
+    *,
+    out: Annotated[Path | None, Parameter(help="The server file to write.")] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    **options: Any,
+) -> int:
+    return show(lambda: dagreplay.estimate(out, overwrite=overwrite, **options), json=json)
 
 
 @with_flags(

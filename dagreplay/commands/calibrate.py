@@ -124,5 +124,5 @@ def _written(calibration: Calibration, path: Path) -> Calibration:
     if calibration.undetermined:
         comments.append(f"Not determined by them: {', '.join(calibration.undetermined)}.")
     with replacing(path) as file:
-        file.write("".join([*(f"# {line}\n" for line in comments), to_toml(calibration.config)]).encode())
+        file.write(to_toml(calibration.config, comments).encode())
     return attrs.evolve(calibration, path=path)

@@ -1,12 +1,13 @@
 """A server as run.json describes it, and as a file."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-import tomli_w
 
+from dagreplay.support.display import printable
 from sim.config import Batching, Pool
-from sim.presets import PRESETS
+from sim.presets import PRESETS, deployment_words
 from sim.scenario import Scenario
 
 
@@ -25,9 +26,8 @@ def describe(scenario: Scenario) -> dict[str, Any]:
     for key, value in scenario.functions.items():
         section, _, leaf = key.rpartition(".")
         (keys[section] if section else keys)[leaf] = function(value)
-    preset = next((name for name, preset in PRESETS.items() if preset.config.step == config.step), None)
     parts = [
-        f"{preset} (estimated step times)" if preset else "the batching model",
+        _origin(config),
         _pool_in_words(config, keys),
     ]
     if config.prefill:
@@ -48,8 +48,23 @@ def _pool_in_words(pool: Pool, keys: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def to_toml(config: Batching) -> str:
-    return tomli_w.dumps(_without_nulls(msgspec.to_builtins(config)))
+def _origin(config: Batching) -> str:
+    """A preset whose times were changed is no longer that deployment, and its error is no longer known."""
+    for name, preset in PRESETS.items():
+        if preset.config.step == config.step:
+            return f"{name} (estimated step times)"
+        if (preset.config.deployment, preset.config.basis) == (config.deployment, config.basis):
+            return "the batching model"
+    if not config.deployment.model:
+        return "the batching model"
+    return deployment_words(config.deployment) + " (estimated step times)" * (config.basis.tpot_error is not None)
+
+
+def to_toml(config: Batching, comments: Iterable[str] = ()) -> str:
+    import tomlkit  # Most commands only describe a server.
+
+    heading = "".join(f"# {line}\n" for comment in comments for line in printable(comment).split("\n"))
+    return heading + tomlkit.dumps(_without_nulls(msgspec.to_builtins(config)))
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from difflib import get_close_matches
 from pathlib import Path
 
 import attrs
-import tomli_w
 
 from dagreplay.support.basics import as_stored
 from dagreplay.support.toml_file import read_toml
@@ -41,6 +40,8 @@ def read_profile(path: Path, name: str) -> Profile:
 
 def profile_text(profile: Profile) -> str:
     """Every key that has an effect, so that the file does not depend on defaults."""
+    import tomlkit  # Every reader of traces imports this module.
+
     unused, entries = profile.unused_keys(), [_OPENING]
     for field, declaration in declarations(Profile):
         if field.name not in unused:
@@ -48,5 +49,5 @@ def profile_text(profile: Profile) -> str:
             if isinstance(value, Mapping):
                 value = " ".join(f"{term}={number}" for term, number in value.items())
             meaning = declaration.help.partition(" [default")[0]
-            entries.append(f"# {meaning}\n{tomli_w.dumps({field.name: as_stored(value)})}")
+            entries.append(f"# {meaning}\n{tomlkit.dumps({field.name: as_stored(value)})}")
     return "\n".join(entries)

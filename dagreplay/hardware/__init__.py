@@ -1,0 +1,1 @@
+"""Estimates a server file for a model on a GPU, with no measurement of one's own."""
