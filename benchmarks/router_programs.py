@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import tomli_w
+import tomlkit
 
 from benchmarks.measure import DAGREPLAY
 from benchmarks.servers import announcing_server, fetch, free_port, polled_server
@@ -23,7 +23,7 @@ _DYNAMO_HOSTS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_
 def sglang_router(python: str, server: Mapping[str, Any], *options: object) -> Iterator[str]:
     """With a `dagreplay serve` for each of the server's replicas."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as workers:
-        (file := Path(folder, "worker.toml")).write_text(tomli_w.dumps({**server, "replicas": 1}))
+        (file := Path(folder, "worker.toml")).write_text(tomlkit.dumps({**server, "replicas": 1}))
         serve = [*DAGREPLAY, "serve", "--port", 0, "--server", file]
         urls = [workers.enter_context(announcing_server(serve)) for _ in range(server["replicas"])]
         url = f"http://{_LOOPBACK}:{(port := free_port())}"
