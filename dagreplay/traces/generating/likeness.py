@@ -12,6 +12,7 @@ from dagreplay.traces.generating.measuring import Measured
 
 _CAPPED_PAUSE_S = 10
 _FAR_OFF = 0.2
+_CAUTION = "Capacities can differ by more than these means do. Before you rely on the profile, sweep both traces."
 
 
 def _new_tokens(trace: Measured) -> Floats:
@@ -63,4 +64,4 @@ class Likeness:
             for name, (real, made) in self.figures.items()
             if real or made
         ]
-        return Table(header=("mean", "original", "generated", "change"), rows=rows)
+        return Table(header=("mean", "original", "generated", "change"), rows=rows, notes=[_CAUTION])
