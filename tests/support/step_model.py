@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter, OrderedDict, deque
 from fractions import Fraction
+from functools import cache
 from itertools import pairwise
 
 from tests.support.traces import MS
@@ -117,7 +118,7 @@ class Replica:
     def decode(self, now_ns):
         """Each decoding job has its draft checked, and gains the whole tokens that the mean rate has come to."""
         drafts, steps = self.config["speculation"]["draft_tokens"], self.decode_steps
-        rate = 1 + drafts * Fraction(str(self.config["speculation"]["acceptance_rate"]))
+        rate = 1 + drafts * exact(self.config["speculation"]["acceptance_rate"]) if drafts else 1
         gain = math.floor((steps + 1) * rate) - math.floor(steps * rate)
         for job in [job for job in self.running if job.decoding and not job.finishing]:
             if self.make_room(job, gain, now_ns):
@@ -251,7 +252,7 @@ class Replica:
         if not self.work["token_ms"]:
             return False
         step = self.config["step"] | self.config["speculation"]
-        step_ms = sum(Fraction(str(step.get(name, 0))) * amount for name, amount in self.work.items())
+        step_ms = sum(exact(step.get(name, 0)) * amount for name, amount in self.work.items() if amount)
         step_ms += curve_ms(step, self.work["token_ms"])
         step_ms = max(step_ms, step.get("prefill_floor_ms", 0) * self.work["prefill_ms"])
         self.clock_ns = (self.clock_ns or now_ns) + step_ms * MS
@@ -301,9 +302,16 @@ class Replica:
         return min(ready_ns + [at_ns for at_ns, _ in self.arriving], default=None)
 
 
+@cache
+def exact(number):
+    return number if isinstance(number, int) else Fraction(str(number))
+
+
 def curve_ms(step, tokens):
-    points = [(0, 0), *step.get("token_curve", [])]
-    lines = [line for line in pairwise(points) if line[0][0] < tokens] or [((0, 0), (1, 0))]
+    if not step.get("token_curve"):
+        return 0
+    points = [(0, 0), *step["token_curve"]]
+    lines = [line for line in pairwise(points) if line[0][0] < tokens]
     (low, low_ms), (high, high_ms) = lines[-1]
     return Fraction(low_ms) + Fraction(high_ms - low_ms) * (tokens - low) / (high - low)
 
