@@ -133,7 +133,11 @@ def _nearest_choices(hardware: Hardware, subject: Subject) -> Iterator[str]:
     lower: dict[Precision, Precision] = {"bf16": "fp8", "fp8": "fp4"}
     changes: list[tuple[str, Any]] = [("precision", lower.get(subject.precision, "fp8"))]
     if not layouts:
-        changes += [("precision", "bf16"), *(("engine", name) for name in get_args(EngineName))]
+        changes += [
+            ("kv_precision", "fp8"),
+            ("precision", "bf16"),
+            *(("engine", name) for name in get_args(EngineName)),
+        ]
     changes += [("gpu", name) for name in ("h200", "b200", "b300")]
     for key, value in changes:
         if isinstance(profile(subject_of(attrs.evolve(hardware, **{key: value}), asked)), Profile):

@@ -202,6 +202,8 @@ class Kernels:
         gib = backend._get_memory_usage(self._model, self._database, **sizes)
         # A sliding window or a recurrent state costs the same for any length, so it is spread over a typical one.
         token_bytes = self._model.get_kvcache_bytes_per_sequence(_TYPICAL_CONTEXT_TOKENS) / _TYPICAL_CONTEXT_TOKENS
+        if token_bytes < 1:
+            raise UnsupportedError("it does not know the size of this model's KV cache")
         working_gib = gib["activations"] + gib["others"] + gib["nccl"]
         return Memory(round(gib["weights"] * 2**30), round(working_gib * 2**30), round(token_bytes))
 

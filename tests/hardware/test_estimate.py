@@ -191,7 +191,7 @@ def test_the_simulated_file_matches_measurements_that_its_corrections_were_fitte
     rows = [
         row
         for row in read_table(public_data / "gpu/deployments.csv.gz")
-        if row.by_inferencex and row.pool and not row.is_pooled and row.load.clients == 8 and row.hardware.gpu == "h200"
+        if row.by_inferencex and not row.is_pooled and row.hardware.gpu == "h200_sxm" and row.load.clients == 8
     ]
     errors = sorted(
         abs(predicted_ms(estimate_server(row.hardware, row.pool.layout), row.load)[0] / row.times_ms[0] - 1)
