@@ -13,7 +13,7 @@ from graphcore.window import Window
 from graphcore.wording import option
 
 _PLAYS_PRIMED_AT_ONCE = 32
-_MOST_PLAYS_IN_AN_INSTANT = 100_000
+_MOST_PLAYS_IN_AN_INSTANT = 10_000
 
 
 class InProgress(NamedTuple):

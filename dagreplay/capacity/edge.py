@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 import attrs
 import numpy as np
 
-from dagreplay.capacity.rows import PointRow
+from dagreplay.capacity.rows import PointRow, pooled_share
 from dagreplay.runs.request_metrics import Floats
 
 CONFIDENCE = 0.9
-_RESAMPLINGS = 1000
+# A search stops when the interval happens to be narrow, so that confidence takes thinner tails than 5%.
+_TAIL = 0.025
+_DRAWS = 1000
+_SURELY = 4
+_BORROWS_WITHIN, _BORROWED_WINDOWS = 1.5, 3
 
 
 @attrs.frozen
@@ -44,30 +48,28 @@ class Edge:
 def find_edge(windows: Mapping[float, Sequence[PointRow]], wanted: float, *, more_is_lighter: bool) -> Edge:
     """The edge is where a curve that never rises, fitted to all windows, crosses the wanted attainment.
 
-    That is the cut with the greatest sum of surplus attainment before it. The interval comes from resampling each
-    load's windows. Loads lighter than the peak are set aside, since more replicas can spread a cache too thin.
+    That is the cut with the greatest sum of surplus attainment before it. The interval comes from moving each load's
+    attainment by its error. Loads lighter than the peak are set aside, since more replicas can spread a cache too thin.
     """
     values = sorted(windows, reverse=more_is_lighter)
-    chance = np.random.default_rng(0)
-    shares = np.column_stack([_resampled(windows[value], chance) for value in values])
-    peak = int(shares[0].argmax())
-    surplus = (shares - wanted + 1e-12) * [len(windows[value]) for value in values]
-    totals = np.column_stack([np.zeros(len(shares)), surplus[:, peak:].cumsum(axis=1)])
-    cuts = totals.argmax(axis=1)
+    counts = np.array([len(windows[value]) for value in values])
+    shares = np.array([pooled_share(windows[value]) for value in values])
+    errors = _standard_errors(values, [np.array([pooled_share([row]) for row in windows[v]]) for v in values])
+    likely = np.vstack([shares, shares + errors * np.random.default_rng(0).standard_normal((_DRAWS, len(values)))])
+    peak = int(shares.argmax())
+    surplus = (likely - wanted + 1e-12) * counts
+    cuts = np.column_stack([np.zeros(len(likely)), surplus[:, peak:].cumsum(axis=1)]).argmax(axis=1)
     cuts = np.where(cuts > 0, cuts + peak, 0)
-    tail = (1 - CONFIDENCE) / 2
     best = int(cuts[0])
-    least, most = np.quantile(cuts, tail, method="lower"), np.quantile(cuts, 1 - tail, method="higher")
-    # Two windows that happen to agree say little about chance, so this asks more of a load than the interval does.
-    errors = shares.std(axis=0) * np.array([3 + 24 / len(windows[value]) for value in values])
-    missed = [value for at, value in enumerate(values[:best]) if shares[0, at] + errors[at] < wanted]
+    least, most = np.quantile(cuts, _TAIL, method="lower"), np.quantile(cuts, 1 - _TAIL, method="higher")
+    missed = [value for at, value in enumerate(values[:best]) if shares[at] + _SURELY * errors[at] < wanted]
     return Edge(values, best, min(best, int(least)), max(best, int(most), peak), missed, values[peak])
 
 
-def _resampled(rows: Sequence[PointRow], chance: np.random.Generator) -> Floats:
-    """The pooled attainment, and then that of each resampling."""
-    tallies = np.array([row.tallies for row in rows], float)
-    # Drawing one fewer than there are makes up for the spread that a small sample hides.
-    counts = chance.multinomial(max(1, len(rows) - 1), np.full(len(rows), 1 / len(rows)), _RESAMPLINGS)
-    requests_met, requests, plays_met, plays = (np.vstack([np.ones(len(rows)), counts]) @ tallies).T
-    return np.asarray(np.fmin(requests_met / np.maximum(requests, 1e-9), plays_met / np.maximum(plays, 1e-9)))
+def _standard_errors(values: Sequence[float], shares: Sequence[Floats]) -> Floats:
+    """Two windows that happen to agree say little about chance, so a load borrows the spread of those near it."""
+    counts = np.array([own.size for own in shares])
+    squares = np.array([own.var() * own.size for own in shares])
+    is_near = np.abs(np.subtract.outer(np.log(values), np.log(values))) <= np.log(_BORROWS_WITHIN)
+    borrowed = is_near @ squares / np.maximum(is_near @ (counts - 1), 1)
+    return np.asarray(np.sqrt((squares + _BORROWED_WINDOWS * borrowed) / (counts - 1 + _BORROWED_WINDOWS) / counts))

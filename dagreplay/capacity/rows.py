@@ -83,14 +83,16 @@ def failed_row(error: str) -> PointRow:
     return PointRow(status="failed", error=error)
 
 
+def pooled_share(rows: Sequence[PointRow]) -> float:
+    requests_met, requests, *plays = zip(*(row.tallies for row in rows if row.tallies), strict=True)
+    return share_met(sum(requests_met), sum(requests), *(None if None in each else sum(each) for each in plays))
+
+
 def pooled(rows: Sequence[PointRow], wanted_attainment: float) -> PointRow:
     """Several windows of one point as one row. Counts add up, and other figures are the mean of the windows'."""
     if failed := next((row for row in rows if row.status == "failed"), None):
         return failed
     known = {name: [v for row in rows if (v := getattr(row, name)) is not None] for name in PointRow.__struct_fields__}
-    requests_met, requests, *plays = zip(*known["tallies"], strict=True)
-    plays_met, plays_judged = (None if None in each else sum(each) for each in plays)
-    tallies = sum(requests_met), sum(requests), plays_met, plays_judged
     causes: Counter[Bottleneck | None] = Counter()
     hot: Counter[bool | None] = Counter()
     for row in rows:  # Each window votes with its misses.
@@ -106,9 +108,9 @@ def pooled(rows: Sequence[PointRow], wanted_attainment: float) -> PointRow:
         not_steady=2 * sum(known["not_steady"]) > len(rows),
         lower_bounds=" ".join(dict.fromkeys(" ".join(known["lower_bounds"]).split())),
         outside_fit=next(iter(known["outside_fit"]), None),
-        tallies=tallies,
-        attainment=share_met(*tallies),
-        meets_targets=share_met(*tallies) >= wanted_attainment,
+        tallies=None,
+        attainment=pooled_share(rows),
+        meets_targets=pooled_share(rows) >= wanted_attainment,
         bottleneck=causes.most_common(1)[0][0],
         hot_replica=hot.most_common(1)[0][0],
     )

@@ -12,7 +12,7 @@ import attrs
 
 from dagreplay.capacity.edge import Edge, find_edge
 from dagreplay.capacity.options import Axis
-from dagreplay.capacity.rows import PointRow
+from dagreplay.capacity.rows import PointRow, pooled_share
 
 Search = Generator[list[tuple[float, int]], list[PointRow], None]
 """Yields the windows to run next, each as a value and its number among that value's windows. It is sent their rows."""
@@ -23,6 +23,7 @@ _MOST_REPLICAS = 1024
 _STEPS_IN_A_DOUBLING = 24
 _LANE_STEPS, _RATE_STEPS = 16 * _STEPS_IN_A_DOUBLING, 19 * _STEPS_IN_A_DOUBLING
 _NEAR = 1.25
+_COLLAPSED_BELOW = 0.5
 _ENOUGH_WINDOWS_NEAR, _ENOUGH_RECORDS_NEAR = 12, 150_000
 _FEWEST_WINDOWS_AT_AN_END = 3
 _VALUES_AROUND_A_PEAK = 12
@@ -89,7 +90,8 @@ class Searcher:
         if edge.best == len(edge.values):
             return self._untried([edge.values[-1] * heavier])
         if edge.value is None:
-            return self._untried([edge.values[0] / heavier]) or self._around_peak(edge)
+            is_far = self.axis != "replicas" and pooled_share(self._windows[edge.values[0]]) < _COLLAPSED_BELOW
+            return self._untried([edge.values[0] / heavier ** (1 + is_far)]) or self._around_peak(edge)
         gap = edge.value, edge.values[edge.best]
         is_wide = max(gap) > min(gap) * (1 + self.precision / 2)
         return self._untried([math.sqrt(math.prod(gap))]) if is_wide else []

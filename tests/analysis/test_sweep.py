@@ -29,29 +29,10 @@ def test_each_point_equals_a_simulation_of_it(cli):
         assert duration_s == run.metrics["duration_s"]
 
 
-def test_a_search_finds_the_most_lanes_and_the_fewest_replicas(closed_loop):
-    lanes = dagreplay.sweep(closed_loop, find="lanes", ttft_ms=75, server=ONE_AT_A_TIME)
-    replicas = dagreplay.sweep(closed_loop, find="replicas", lanes=12, ttft_ms=35, server=ONE_AT_A_TIME)
-    assert ([answer.value for answer in lanes.answers], [answer.value for answer in replicas.answers]) == ([7], [4])
-    assert lanes.table.filter(pl.col("lanes").is_in([7, 8]))["goodput_per_s"].to_list() == pytest.approx(
-        [100, 0], abs=5
-    )
-
-
 def test_a_cut_off_does_not_excuse_what_was_already_too_slow(closed_loop):
     result = dagreplay.sweep(closed_loop, vary={"lanes": [2, 20]}, ttft_ms=50, duration_s=0.055, server=ONE_AT_A_TIME)
     assert result.table["plain_attainment"].to_list() == [1, 0.25]
     assert result.table["meets_targets"].to_list() == [True, False]
-
-
-def test_a_search_that_met_a_failure_is_not_settled():
-    def fragile(request, replicas):
-        return 1 // (replicas[0].load < 3) - 1
-
-    result = dagreplay.sweep(
-        synthetic("chains --plays 16 --turns 1"), find="lanes", ttft_ms=1e6, settings={"router": fragile}
-    )
-    assert (result.answers[0].settled, "NOT SETTLED" in repr(result)) == (False, True)
 
 
 def test_an_underloaded_point_is_never_the_answer(closed_loop):

@@ -1,3 +1,4 @@
+import attrs
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -8,8 +9,12 @@ from graphcore.admission import PlayQueue
 from graphcore.engine import Engine
 from graphcore.errors import NoticeError, StalledError
 from graphcore.graph import Edge, Graph, Play, Request
+from graphcore.load import Load
+from graphcore.options import ReplayOptions
+from graphcore.pace import Pace
 from graphcore.record import Record
 from tests.support.oracle import judge
+from tests.support.steady_oracle import judge_steady
 from tests.support.traces import MS, edge, row, write_trace
 
 ORIGIN = 1000 * MS
@@ -43,15 +48,8 @@ def graphs(draw):
     return draw(st.permutations(rows))
 
 
-@settings(max_examples=300)
-@given(
-    graphs(),
-    st.sampled_from([None, 1, 2, 3]),
-    st.sampled_from(["stop-play", "abort", "continue"]),
-    st.randoms(use_true_random=True),
-)
-def test_each_request_runs_once_and_on_time_whatever_the_order_of_notices(rows, lanes, on_error, chance):
-    engine, records = engine_for(*rows, lanes=lanes, on_error=on_error)
+def drive_with_chaos(engine, records, chance):
+    """Requests fail at random, and notices come late, twice and in any order."""
     now, notices, sent = ORIGIN, [], []
 
     def lateness():
@@ -82,7 +80,46 @@ def test_each_request_runs_once_and_on_time_whatever_the_order_of_notices(rows, 
         notices = [item for item in notices if item[0] > now]
     assert len(sent) == len(set(sent))
     assert all(r.end_perf_ns - (r.start_perf_ns or r.end_perf_ns) < 99 * MS for r in records if r.end_perf_ns)
+
+
+@settings(max_examples=300)
+@given(
+    graphs(),
+    st.sampled_from([None, 1, 2, 3]),
+    st.sampled_from(["stop-play", "abort", "continue"]),
+    st.randoms(use_true_random=True),
+)
+def test_each_request_runs_once_and_on_time_whatever_the_order_of_notices(rows, lanes, on_error, chance):
+    engine, records = engine_for(*rows, lanes=lanes, on_error=on_error)
+    drive_with_chaos(engine, records, chance)
     judge(rows, msgspec.to_builtins(records), ORIGIN, lanes, on_error)
+
+
+@settings(max_examples=200)
+@given(
+    graphs(),
+    st.sampled_from([{"lanes": 1}, {"lanes": 3}, {"lanes": 40}, {"rate": 50}, {"rate": 400}]),
+    st.sampled_from(["stop-play", "stop-play", "abort", "continue"]),
+    st.sampled_from([0, 0.004, 1]),
+    st.randoms(use_true_random=True),
+)
+def test_a_steady_run_keeps_the_contract_whatever_the_order_of_notices(rows, load, on_error, grace_s, chance):
+    graph, records, admissions, forgotten = dagreplay.load(write_trace(*rows)).graph, [], [], set()
+    times = {"warmup_s": 0.01, "duration_s": 0.04, "grace_s": grace_s}
+    options = ReplayOptions(steady=True, on_error=on_error, seed=chance.randrange(100), **load, **times)
+
+    def store(serial, record):
+        assert serial // len(rows) not in forgotten
+        records.append(record)
+
+    source = Load(graph, options, Pace(0.01, 0.1)).source(ORIGIN, admissions.append)
+    engine = Engine(graph, source, store, on_error, forget=forgotten.add)
+    drive_with_chaos(engine, records, chance)
+    logged = msgspec.json.decode(msgspec.json.encode([admissions, records, engine.ending().window]))
+    judge_steady(rows, *logged, attrs.asdict(options) | {"origin_ns": ORIGIN})
+    unfinished = {int(r.play_id.rpartition("~")[0] or 0) for r in records if r.status == "cancelled"}
+    if on_error != "abort":
+        assert {admission.copy for admission in admissions} - forgotten <= unfinished | {admissions[-1].copy}
 
 
 def test_a_late_notice_keeps_the_original_deadline():

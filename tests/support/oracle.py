@@ -9,13 +9,17 @@ from tests.support.traces import MS, read_lines
 FAILED = ("error", "timeout")
 
 
-def judge(rows, records, origin_ns, lanes=None, on_error="stop-play"):
-    assert Counter(r["request_id"] for r in records) == Counter(r["request_id"] for r in rows), "not once each"
-    record_of = {record["request_id"]: record for record in records}
+def plays_of(rows):
     plays = {}
     for item in rows:
         plays.setdefault(item.get("source_play_ordinal", item["play_id"]), []).append(item)
-    plays = [members for _, members in sorted(plays.items())]
+    return [members for _, members in sorted(plays.items())]
+
+
+def judge(rows, records, origin_ns, lanes=None, on_error="stop-play"):
+    assert Counter(r["request_id"] for r in records) == Counter(r["request_id"] for r in rows), "not once each"
+    record_of = {record["request_id"]: record for record in records}
+    plays = plays_of(rows)
     leads = [min((r for r in members if not r["dependencies"]), key=lambda r: r["not_before_ms"]) for members in plays]
     lane_free_ns = dict.fromkeys(range(lanes or 0), origin_ns)
     any_failure = any(record["status"] in FAILED for record in records)
@@ -33,7 +37,7 @@ def judge(rows, records, origin_ns, lanes=None, on_error="stop-play"):
                 assert record["start_perf_ns"] is None
                 continue
             if item is not lead:
-                expected = _deadline(item, lead, record_of, on_error)
+                expected = deadline_of(item, lead, record_of, on_error)
                 assert (record["due_perf_ns"], record["gate"], record["gated_by"]) == expected, item["request_id"]
             elif lanes:
                 assert record["due_perf_ns"] == lane_free_ns[record["lane"]], item["request_id"]
@@ -46,7 +50,7 @@ def judge(rows, records, origin_ns, lanes=None, on_error="stop-play"):
             lane_free_ns[mine[0]["lane"]] = max(record["end_perf_ns"] or 0 for record in mine)
 
 
-def _deadline(item, lead, record_of, on_error):
+def deadline_of(item, lead, record_of, on_error):
     def event_ns(request_id, trigger):
         record = record_of[request_id]
         if on_error == "continue":
