@@ -43,7 +43,7 @@ def answers(points: Sequence[StoredPoint], axis: Axis, targets: Targets, manifes
     for point in points:
         given = {key: value for key, value in point.values.items() if key != axis}
         groups.setdefault(point_key(given), (given, []))[1].append(point)
-    found = []
+    found, budget = [], "--budget-windows" if manifest.mode == "live" else "--budget-requests"
     for given, members in groups.values():
         ran = [point for point in members if point.row.status != "failed"]
         if any(point.window is not None for point in ran):
@@ -53,7 +53,7 @@ def answers(points: Sequence[StoredPoint], axis: Axis, targets: Targets, manifes
         doubt = (
             "a point failed" if len(ran) < len(members) else None if manifest.complete else "the sweep is incomplete"
         )
-        doubt = doubt or (None if answer.settled else "the budget ran out (--budget-requests)")
+        doubt = doubt or (None if answer.settled else f"the budget ran out ({budget})")
         prefix = ", ".join(f"{key}={setting}" for key, setting in given.items())
         parts = (prefix and f"{prefix}.", doubt and f"NOT SETTLED, since {doubt}.", answer.text)
         found.append(attrs.evolve(answer, settled=not doubt, text=" ".join(filter(None, parts))))

@@ -1,6 +1,6 @@
 """One search from start to end: an idle run, which sizes the windows and gives a first guess, and then the windows."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 
 from dagreplay.capacity.point import Point
@@ -14,6 +14,7 @@ _PLAYS_FOR_A_REPLICA = 8
 _TURNS_IN_A_WINDOW, _TARGETS_IN_A_WINDOW = 200, 50
 _PASSES_IN_A_WINDOW, _FEWEST_REQUESTS, _MOST_REQUESTS = 2, 2_000, 16_000
 _MOST_REPLICAS_FOR_A_PLAY = 4
+_STRIDE_FROM_A_PREDICTION = 1.15
 
 
 def finding(
@@ -37,11 +38,27 @@ def finding(
         searcher.highest = min(searcher.highest, max(16, _MOST_REPLICAS_FOR_A_PLAY * plays_at(1)))
     else:
         guess = replicas * _PLAYS_FOR_A_REPLICA / plays_at(1)
-    search = searcher.search(first_guess or guess)
+    yield from _windows(given, searcher, first_guess or guess, lambda value: _window_s(base, idle, plays_at(value)))
+
+
+def measuring(
+    given: Values, base: Point, searcher: Searcher, predicted: float | None, play_s: float, servers: int
+) -> Generator[list[Trial], list[PointRow], None]:
+    """A search on a real server, where an idle run of the trace would take days. A play lasts about `play_s`."""
+    if predicted:
+        searcher.first_stride = _STRIDE_FROM_A_PREDICTION
+    guess = predicted or servers * _PLAYS_FOR_A_REPLICA / (play_s if searcher.axis == "rate" else 1)
+    yield from _windows(given, searcher, guess, lambda _: base.options.duration_s or DEFAULT_WINDOW_S)
+
+
+def _windows(
+    given: Values, searcher: Searcher, first_guess: float, window_s: Callable[[float], float]
+) -> Generator[list[Trial], list[PointRow], None]:
+    search = searcher.search(first_guess)
     asked = next(search)
     with suppress(StopIteration):
         while True:
-            trials = [Trial({**given, axis: value}, n, _window_s(base, idle, plays_at(value))) for value, n in asked]
+            trials = [Trial({**given, searcher.axis: value}, number, window_s(value)) for value, number in asked]
             asked = search.send((yield trials))
 
 

@@ -56,7 +56,7 @@ class BasePoint:
             searched = [value for key, value in trial.values.items() if key not in self.axes]
             seed = zlib.crc32(f"{options.seed or 0} {searched} {trial.window}".encode()) // 2
             options = attrs.evolve(options, seed=seed, duration_s=trial.window_s)
-        return Point(scenario, options.settled(self.targets.play_time_s), shaping, self.targets)
+        return Point(scenario, options.settled(self.targets.play_time_s), shaping, self.targets, name=trial.name())
 
 
 def _with(options: Any, changes: Values) -> Any:
@@ -80,6 +80,14 @@ def _labelled(key: str, values: Iterable[Any]) -> dict[Any, Any]:
             names = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
             labelled[next(label for label in names if label not in labelled)] = value
     return labelled
+
+
+def require_live(axes: Axes, find: Axis | None) -> None:
+    if key := next((key for key in (*axes, find) if key and key not in _OWN_KEYS), None):
+        raise InputError(
+            f"With {option('url')}, a sweep can vary the load and the trace, but not the server's {key}. "
+            "Run a sweep for each server, or simulate."
+        )
 
 
 def checked_axes(vary: Mapping[str, Iterable[Any]], find: Axis | None, fixed: Mapping[str, Any]) -> Axes:

@@ -13,7 +13,7 @@ Axis = Literal["lanes", "replicas", "rate"]
 
 @attrs.frozen(kw_only=True)
 class SweepOptions:
-    """Which points to simulate."""
+    """Which points to try."""
 
     vary: Mapping[str, Iterable[Any]] | None = declared(
         "Values to try for lanes, rate, seed, a trace option or a server key. Several keys make a grid.",
@@ -24,6 +24,7 @@ class SweepOptions:
         "Search in steady state for the most lanes, the highest rate or the fewest replicas that meet the targets."
     )
     budget_requests: int = declared("How many requests each search may simulate.", 1_000_000, check=require_count)
+    budget_windows: int = declared("How many windows each live search may measure.", 24, check=require_count)
 
 
 @attrs.frozen(kw_only=True)

@@ -11,7 +11,7 @@ from dagreplay.capacity.reduction import reachable_targets, row_of
 from dagreplay.capacity.rows import PointRow, failed_row
 from dagreplay.runs.attainment import overruns
 from dagreplay.runs.load_range import outside_range
-from dagreplay.runs.scope import judged_scope
+from dagreplay.runs.scope import judged_scope, whole_scope
 from dagreplay.runs.tally import RecordBuffer, new_tally, too_many_records
 from dagreplay.runs.targets import Targets
 from dagreplay.support.collector import collector_paused
@@ -38,6 +38,7 @@ class Point:
     targets: Targets
     idle: bool = False
     """Some of the plays, one at a time and from their start, whatever the options say."""
+    name: str = ""
 
 
 class Evaluator:
@@ -79,6 +80,9 @@ def _evaluate(graph: Graph, timelines: Timelines | None, point: Point) -> PointR
         row.reachable = reachable_targets(tally, targets, scope, ending)
     if config:
         row.outside_fit = outside_range(tally, config.fitted)
+        whole = whole_scope(tally, ORIGIN_NS, ending)
+        if waiting := [s.waiting for s in simulated.samples if whole.from_ns <= s.perf_ns <= whole.until_ns]:
+            row.mean_waiting = config.total_replicas * sum(waiting) / len(waiting)
     if config and targets:
         over = overruns(tally, targets, scope)
         found = bottleneck.bottleneck(tally, over, scope, simulated.samples, config)

@@ -35,6 +35,8 @@ class PointRow(Struct, kw_only=True):
     cache_reuse: float | None = None
     floor_gated_share: float | None = None
     mean_queued_ms: float | None = None
+    mean_waiting: float | None = None
+    """Requests in the server's queues."""
     preemptions: int | None = None
     ttft_mean_ms: float | None = None
     ttft_p50_ms: float | None = None
@@ -64,6 +66,9 @@ class PointRow(Struct, kw_only=True):
     """What most of the misses waited for."""
     hot_replica: bool | None = None
     """Whether most of them were on one replica."""
+    lateness_p99_ms: float | None = None
+    run: str | None = None
+    """Its run folders, within the sweep's, with spaces between."""
     error: str | None = None
     # These are not columns.
     tallies: tuple[float, float, float | None, float | None] | None = None
@@ -75,6 +80,7 @@ class PointRow(Struct, kw_only=True):
 
 COLUMNS = PointRow.__struct_fields__[: PointRow.__struct_fields__.index("tallies")]
 TARGET_COLUMNS = ("goodput_per_s", "attainment", "plain_attainment", "meets_targets", "bottleneck", "hot_replica")
+LIVE_COLUMNS = ("lateness_p99_ms", "run")
 _SUMS = ("requests_ok", "requests_failed", "preemptions", "records")
 _MEANS = [name for name, kind in PointRow.__annotations__.items() if kind == float | None]
 
@@ -107,6 +113,8 @@ def pooled(rows: Sequence[PointRow], wanted_attainment: float) -> PointRow:
         windows=len(rows),
         not_steady=2 * sum(known["not_steady"]) > len(rows),
         lower_bounds=" ".join(dict.fromkeys(" ".join(known["lower_bounds"]).split())),
+        run=" ".join(known["run"]) or None,
+        error=next(iter(known["error"]), None),
         outside_fit=next(iter(known["outside_fit"]), None),
         tallies=None,
         attainment=pooled_share(rows),

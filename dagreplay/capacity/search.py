@@ -4,6 +4,7 @@ It asks for the same windows on any number of cores, so a sweep's table is the s
 """
 
 import math
+import sys
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Sequence
@@ -60,9 +61,12 @@ def tolerance(value: float, axis: Axis, precision: float = PRECISION) -> float:
 class Searcher:
     axis: Axis
     wanted_attainment: float
-    budget_requests: int
+    budget_requests: float
     highest: float = math.inf
     precision: float = PRECISION
+    budget_windows: int = sys.maxsize
+    first_stride: float = 2
+    """How far the first step from the first guess goes. The steps grow until they double."""
     _windows: defaultdict[float, list[PointRow]] = attrs.field(init=False, factory=lambda: defaultdict(list))
     _ladder: list[float] = attrs.field(init=False)
     _has_looked_for_a_peak: bool = attrs.field(init=False, default=False)
@@ -70,7 +74,9 @@ class Searcher:
     def search(self, first_guess: float) -> Search:
         self._ladder = [value for value in ladder(self.axis) if value <= self.highest]
         values, spent = [self._nearest(first_guess)] * 2, 0
-        while values and spent < self.budget_requests:
+        while spent < self.budget_requests:
+            if not (values := values[: self.budget_windows - sum(map(len, self._windows.values()))]):
+                return
             asked = Counter({value: len(self._windows[value]) for value in values})
             trials = []
             for value in values:
@@ -86,12 +92,14 @@ class Searcher:
 
     def _bracketing(self, edge: Edge) -> list[float]:
         """Doubles or halves until both sides of the edge have been seen, and then halves the gap."""
-        heavier = 0.5 if self.axis == "replicas" else 2
+        strides = min(2, self.first_stride ** len(edge.values)), 2  # A short one may not reach the next whole lane.
+        factors = [1 / stride if self.axis == "replicas" else stride for stride in strides]
         if edge.best == len(edge.values):
-            return self._untried([edge.values[-1] * heavier])
+            return self._first_untried(edge.values[-1] * factor for factor in factors)
         if edge.value is None:
             is_far = self.axis != "replicas" and pooled_share(self._windows[edge.values[0]]) < _COLLAPSED_BELOW
-            return self._untried([edge.values[0] / heavier ** (1 + is_far)]) or self._around_peak(edge)
+            lighter = (edge.values[0] / factor ** (1 + is_far) for factor in factors)
+            return self._first_untried(lighter) or self._around_peak(edge)
         gap = edge.value, edge.values[edge.best]
         is_wide = max(gap) > min(gap) * (1 + self.precision / 2)
         return self._untried([math.sqrt(math.prod(gap))]) if is_wide else []
@@ -126,6 +134,9 @@ class Searcher:
         is_enough = len(near) >= _ENOUGH_WINDOWS_NEAR or sum(row.records or 0 for row in near) >= _ENOUGH_RECORDS_NEAR
         near_ends = [end for end in ends if 1 / _NEAR <= end / middle <= _NEAR]
         return is_enough and all(len(self._windows.get(end, ())) >= _FEWEST_WINDOWS_AT_AN_END for end in near_ends)
+
+    def _first_untried(self, wanted: Iterable[float]) -> list[float]:
+        return next(filter(None, (self._untried([value]) for value in wanted)), [])
 
     def _untried(self, wanted: Iterable[float]) -> list[float]:
         return sorted([*({self._nearest(value) for value in wanted} - self._windows.keys())] * 2)

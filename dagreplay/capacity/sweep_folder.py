@@ -1,8 +1,10 @@
 """The files of a sweep folder."""
 
+import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -10,18 +12,24 @@ from msgspec import Struct
 from dagreplay.capacity.options import Axis
 from dagreplay.capacity.rows import PointRow
 from dagreplay.support.output import replacing
-from dagreplay.support.ownership import REPORT, SWEEP_FILES, OutputFolder, is_report
+from dagreplay.support.ownership import REPORT, SWEEP_FILES, OutputFolder, is_report, kind_of
 from graphcore.errors import InputError, RunError
 
 FORMAT_VERSION = 2
 SWEEP_MANIFEST, POINTS, CSV = SWEEP_FILES
 Values = dict[str, Any]
 IDLE = -1
+POINT_RUNS, PREDICTION = "points", "predicted"
+"""The folders within a live sweep's."""
+_NAME_CHARS = 100
 
 
 class SweepManifest(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     dagreplay_version: str
+    mode: Literal["sim", "live"] = "sim"
+    started_at: str | None = None
+    sources: list[dict[str, str]] = []
     trace_digest: str
     plays: int
     options: dict[str, Any]
@@ -30,13 +38,14 @@ class SweepManifest(Struct, kw_only=True):
     vary: dict[str, list[Any]]
     find: Axis | None
     cautions: list[str] = []
+    has_prediction: bool = False
     complete: bool = False
     points: list[Values] = []
     """Those that the table holds, in its order."""
 
 
 class Trial(Struct, omit_defaults=True):
-    """One simulation. A point of a grid is one, and a point of a search has one for each window."""
+    """One simulation or live run. A point of a grid is one, and a point of a search has one for each window."""
 
     values: Values
     window: int | None = None
@@ -47,6 +56,13 @@ class Trial(Struct, omit_defaults=True):
         return point_key(
             {"values": self.values, "window": self.window, "window_s": self.window_s and float(self.window_s)}
         )
+
+    def name(self) -> str:
+        """Fit for a folder."""
+        parts = {**self.values, **({} if self.window is None else {"window": self.window})}
+        text = ",".join(f"{key}={value}" for key, value in parts.items())
+        safe = re.sub(r"[^\w.,=+-]", "_", text, flags=re.ASCII)[:_NAME_CHARS]
+        return safe if safe == text else f"{safe}-{zlib.crc32(point_key(parts)):08x}"
 
 
 class StoredPoint(Trial, kw_only=True, omit_defaults=True):
@@ -100,18 +116,37 @@ def prepare_folder(out: OutputFolder, manifest: SweepManifest, *, overwrite: boo
     if (folder / REPORT).exists() and not is_report(folder / REPORT):
         raise InputError(f"{folder / REPORT} is not a dagreplay report, so it is never replaced. Choose another --out.")
     if overwrite:
+        _clear_live_runs(out)
         out.clear()
     elif out.holds_earlier_work():
         earlier = read_manifest(folder)
-        basis = ("dagreplay_version", "trace_digest", "options", "server", "targets")
+        basis = ("dagreplay_version", "mode", "trace_digest", "options", "server", "targets")
         changed = [name for name in basis if getattr(earlier, name) != getattr(manifest, name)]
-        if changed or has_python:
+        if (changed or has_python) and read_points(folder):
             why = f"another {changed[0].replace('_', ' ')}" if changed else "a Python function that may have changed"
             raise InputError(f"{folder} holds a sweep with {why}. Choose another --out, or pass --overwrite.")
     kept = list(read_points(folder).values())
     write_manifest(folder, manifest)
     with replacing(folder / POINTS) as file:  # Rewritten, in case its last line was torn.
         file.write(msgspec.json.Encoder().encode_lines(kept))
+
+
+def holds_live_sweep(folder: Path) -> bool:
+    with suppress(InputError):
+        return read_manifest(folder).mode == "live"
+    return False
+
+
+def _clear_live_runs(out: OutputFolder) -> None:
+    if not holds_live_sweep(out.path):
+        return
+    inner = [OutputFolder(path, "run", out.inputs) for path in (out.path / POINT_RUNS).glob("*")]
+    inner.append(OutputFolder(out.path / PREDICTION, "sweep", out.inputs))
+    # All are looked at first, since one may be the trace.
+    for folder in [folder for folder in inner if kind_of(folder.path) == folder.kind and folder.holds_earlier_work()]:
+        folder.clear()
+        with suppress(OSError):
+            folder.path.rmdir()
 
 
 def write_manifest(folder: Path, manifest: SweepManifest) -> None:

@@ -11,16 +11,18 @@ import msgspec
 
 from dagreplay.capacity.answers import Answer, answers, lanes_of, more_plays
 from dagreplay.capacity.options import Axis
-from dagreplay.capacity.rows import COLUMNS, TARGET_COLUMNS, PointRow, pooled
+from dagreplay.capacity.rows import COLUMNS, LIVE_COLUMNS, TARGET_COLUMNS, PointRow, pooled
 from dagreplay.capacity.sweep_folder import (
     IDLE,
     POINTS,
+    PREDICTION,
     StoredPoint,
     SweepManifest,
     point_key,
     read_manifest,
     read_points,
 )
+from dagreplay.capacity.winner import Winner, best_answer, best_point
 from dagreplay.runs.summary import AT_LEAST, FLOOR_BOUND_SHARE
 from dagreplay.runs.targets import Targets
 from dagreplay.support.basics import PathLike
@@ -30,6 +32,14 @@ from graphcore.errors import InputError
 if TYPE_CHECKING:
     import polars as pl
     from plotly.graph_objects import Figure
+
+_BESIDE: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "requests_per_s": ("req/s", format_number),
+    "ttft_p90_ms": ("TTFT p90", format_ms),
+    "itl_p90_ms": ("ITL p90", format_ms),
+    "mean_waiting": ("waiting", format_number),
+    "attainment": ("met", format_share),
+}
 
 
 class Sweep(Displayable):
@@ -51,6 +61,7 @@ class Sweep(Displayable):
         # A sweep that was killed never listed its points in the manifest, so all stored ones are shown.
         keys = map(point_key, manifest.points) if manifest.points or manifest.complete else trials
         listed = [trials[key] for key in keys if key in trials]
+        self._is_search = is_search
         self.points = [self._pooled(own) if is_search else own[0] for own in listed]
         idle = {point_key(point.values): point for point in stored if point.window == IDLE}
         grid = (dict(zip(manifest.vary, values, strict=True)) for values in product(*manifest.vary.values()))
@@ -63,7 +74,8 @@ class Sweep(Displayable):
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
         """Each point's values and results as plain data."""
-        columns = [name for name in COLUMNS if self.targets or name not in TARGET_COLUMNS]
+        left_out = (() if self.targets else TARGET_COLUMNS) + (() if self.is_live else LIVE_COLUMNS)
+        columns = [name for name in COLUMNS if name not in left_out]
         return [point.values | {name: getattr(point.row, name) for name in columns} for point in self.points]
 
     @cached_property
@@ -83,6 +95,29 @@ class Sweep(Displayable):
         """The heaviest load or fewest replicas that meet the targets, for each combination of the other keys."""
         return answers(self._trials, self.axis, self.targets, self.manifest) if self.targets and self.axis else []
 
+    @cached_property
+    def winner(self) -> Winner | None:
+        """The best of several answers, or where there are none, of the points."""
+        if self.manifest.vary.keys() - {self.axis} == {"seed"}:  # Those are repeats, not rivals.
+            return None
+        if self.answers and self.axis:
+            return best_answer(self.answers, self.axis)
+        return best_point(self.points, has_targets=bool(self.targets))
+
+    @property
+    def is_live(self) -> bool:
+        return self.manifest.mode == "live"
+
+    @cached_property
+    def prediction(self) -> "Sweep | None":
+        """The same sweep in simulation, if a live one was also given a server file."""
+        folder = self.folder / PREDICTION
+        return load_sweep(folder) if self.manifest.has_prediction and folder.is_dir() else None
+
+    @property
+    def title(self) -> str:
+        return f"{'Live sweep' if self.is_live else 'Sweep'} in {self.folder}"
+
     @property
     def exit_code(self) -> int:
         has_failed = any(point.row.status != "ok" for point in (*self._idle, *self.points))
@@ -95,18 +130,49 @@ class Sweep(Displayable):
         return sweep_figure(self)
 
     def to_dict(self) -> dict[str, Any]:
-        answers = [attrs.asdict(answer) for answer in self.answers]
-        return {"folder": str(self.folder), "complete": self.manifest.complete, "points": self.rows, "answers": answers}
+        return {
+            "folder": str(self.folder),
+            "complete": self.manifest.complete,
+            "points": self.rows,
+            "answers": [attrs.asdict(answer) for answer in self.answers],
+            "winner": self.winner and attrs.asdict(self.winner),
+            **({"prediction": self.prediction.to_dict()} if self.prediction else {}),
+        }
 
     def tables(self) -> list[Table]:
-        answered = [Table(notes=[answer.text for answer in self.answers])] if self.answers else []
-        return [self.points_table(), *answered]
+        conclusions = [answer.text for answer in self.answers] + ([self.winner.text] if self.winner else [])
+        tables = [self.points_table(), self.prediction_table(), Table(notes=conclusions) if conclusions else None]
+        return [table for table in tables if table]
+
+    def prediction_table(self) -> Table | None:
+        """For the points that both have."""
+        if not self.prediction:
+            return None
+        predicted = {point_key(point.values): point.row for point in self.prediction.points}
+        pairs = [(p, predicted[key]) for p in self.points if (key := point_key(p.values)) in predicted]
+        columns = {name: _BESIDE[name] for name in _BESIDE if any(getattr(row, name) is not None for _, row in pairs)}
+        rows = [
+            (
+                *(str(point.values[key]) for key in self.keys),
+                *(
+                    " / ".join(_cell(row, name, show) for row in (point.row, guess))
+                    for name, (_, show) in columns.items()
+                ),
+            )
+            for point, guess in pairs
+        ]
+        return Table(
+            title="Measured / predicted",
+            header=(*self.keys, *(title for title, _ in columns.values())),
+            rows=rows,
+            notes=[f"Predicted: {answer.text}" for answer in self.prediction.answers],
+        )
 
     def points_table(self) -> Table:
         columns: dict[str, tuple[str, Callable[[Any], str]]] = {
             **(
                 {"windows": ("windows", lambda count: str(count or "-")), "window_s": ("of", format_duration)}
-                if self._idle
+                if self._is_search
                 else {"duration_s": ("duration", format_duration)}
             ),
             "requests_per_s": ("req/s", format_number),
@@ -123,19 +189,14 @@ class Sweep(Displayable):
         rows = [
             (
                 *(str(point.values[key]) for key in self.keys),
-                *(
-                    AT_LEAST * (name in point.row.lower_bounds.split()) + show(getattr(point.row, name))
-                    for name, (_, show) in columns.items()
-                ),
-                _remark(point.row)
-                + " (not steady)" * bool(point.row.not_steady)
-                + " (outside the fit)" * bool(point.row.outside_fit),
+                *(_cell(point.row, name, show) for name, (_, show) in columns.items()),
+                remark(point.row),
             )
             for point in self.points
         ]
         header = (*self.keys, *(title for title, _ in columns.values()), "")
         return Table(
-            title=f"Sweep in {self.folder}",
+            title=self.title,
             header=header,
             rows=rows,
             notes=self._notes(),
@@ -159,10 +220,17 @@ class Sweep(Displayable):
         return notes
 
 
-def _remark(row: PointRow) -> str:
-    if row.status != "ok":
+def _cell(row: PointRow, column: str, show: Callable[[Any], str]) -> str:
+    return AT_LEAST * (column in row.lower_bounds.split()) + show(getattr(row, column))
+
+
+def remark(row: PointRow) -> str:
+    """What the table and the plot both say of a point."""
+    if row.status == "failed":
         return row.status
-    return "underloaded" if row.underloaded else {True: "meets", False: "misses", None: ""}[row.meets_targets]
+    judged = "underloaded" if row.underloaded else {True: "meets", False: "misses", None: ""}[row.meets_targets]
+    doubts = {"errors": row.status == "errors", "not steady": row.not_steady, "outside the fit": row.outside_fit}
+    return " ".join(filter(None, [judged, *(f"({doubt})" for doubt, holds in doubts.items() if holds)]))
 
 
 def load_sweep(folder: PathLike) -> Sweep:

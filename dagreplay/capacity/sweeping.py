@@ -40,7 +40,7 @@ class Runner:
         self._visited = visited
         self._trials = 0
         if self._done:
-            log.info(f"Resuming: {folder} already holds {counted(len(self._done), 'simulation')}.")
+            log.info(f"Resuming: {folder} already holds {counted(len(self._done), 'result')}.")
 
     def rows(self, wanted: Sequence[Trial]) -> list[PointRow]:
         self._visited += (trial.values for trial in wanted if trial.window != IDLE)

@@ -34,7 +34,7 @@ _COMMANDS = {
         "export": ("results", "Write a run as Parquet, CSV, a Perfetto trace or AIPerf's files."),
     },
     "Planning": {
-        "sweep": ("planning", "Simulate a grid of scenarios, or search for the capacity."),
+        "sweep": ("planning", "Try a grid of scenarios, or search for the capacity: simulated or live."),
         "estimate": ("planning", "Estimate a server file for a model on a type of GPU."),
         "calibrate": ("planning", "Fit a server file's step times to a run."),
         "serve": ("servers", "Serve a simulated server in real time, or play a journal back."),

@@ -22,6 +22,7 @@ from live.options import LiveOptions
         SweepOptions: "Sweep",
         CoreOptions: "Sweep",
         ServerOptions: "Server",
+        LiveOptions: "Measuring a real server, with --url",
         ReplayOptions: "Load",
         Targets: "Targets",
         **TRACE_GROUPS,

@@ -44,10 +44,12 @@ def facts(values: Mapping[str, str]) -> Table:
 
 
 def highlighted(table: Table, tones: Mapping[str, Tone]) -> str:
-    """Colours each of these words where it ends a cell."""
+    """Colours each of these words where it ends a cell, or only remarks in brackets follow it."""
     words = "|".join(map(re.escape, tones))
     return re.sub(
-        rf"\b({words})(?=</td>)", lambda found: f'<mark class="{tones[found[0]]}">{found[0]}</mark>', table.html()
+        rf"\b({words})(?=( \([a-z ]+\))*</td>)",
+        lambda found: f'<mark class="{tones[found[0]]}">{found[0]}</mark>',
+        table.html(),
     )
 
 

@@ -228,6 +228,10 @@ class Run(Displayable):
         """With a row for each request of `admitted_graph`."""
         return _tallied(Tally(self.admitted_graph), self.read_records())
 
+    def recorded_tally(self) -> Tally:
+        """The one that its figures came from."""
+        return self._tally(self.read_records())
+
     def _tally(self, records: list[Record]) -> Tally:
         return _tallied(new_tally(self.graph, steady=self._stored.replay.steady), records)
 

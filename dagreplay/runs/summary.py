@@ -39,7 +39,7 @@ _GAP_NOTES: dict[Gap, str] = {
 }
 _MODE_LABELS = {"sim": "Simulated", "live": "Live", "imported": "Imported"}
 _STATISTICS: tuple[Statistic, ...] = ("mean", "p50", "p90", "p99", "max")
-_CLIENT_BOUND_LATENESS_MS = 10
+CLIENT_BOUND_LATENESS_MS = 10
 _PLAYS_NAMED = 3
 
 
@@ -191,7 +191,7 @@ class Summary(Displayable):
         if manifest.mode != "imported" and (measured["floor_gated_share"] or 0) > FLOOR_BOUND_SHARE:
             yield "The recording sets the pace, not the server. To let the server set it, use --floors roots."
         lateness = measured["lateness_ms"]
-        if manifest.mode == "live" and lateness and lateness["p99"] > _CLIENT_BOUND_LATENESS_MS:
+        if manifest.mode == "live" and lateness and lateness["p99"] > CLIENT_BOUND_LATENESS_MS:
             yield (
                 f"The client was a bottleneck: 1 request in 100 started over {format_ms(lateness['p99'])} late. "
                 "Add processes with --workers, give the client cores of its own, or use fewer --lanes."

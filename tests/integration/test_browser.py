@@ -8,7 +8,7 @@ import pytest
 
 import dagreplay
 from tests.analysis.test_reports import hostile_run
-from tests.support.traces import FIXTURE, edge, row, write_trace
+from tests.support.traces import FIXTURE, edge, row, synthetic, write_trace
 
 pytestmark = pytest.mark.integration
 at_both_widths = pytest.mark.parametrize("width", [390, 1280])
@@ -155,11 +155,36 @@ def test_a_page_and_its_charts_follow_the_theme(open_page, pages, kind, width):
         assert (max(grounds) < 60 and min(inks) > 180) if is_dark else (min(grounds) > 220 and max(inks) < 80)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "sweep"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_page_says_what_was_run(open_page, pages, kind):
     text = open_page(pages[kind]).inner_text("main")
-    assert re.search(r"agents\.jsonl.*lanes [23]", text, re.DOTALL)
+    assert re.search(r"agents\.jsonl.*lanes [123]", text, re.DOTALL)
     assert (str(datetime.now(UTC).year) in text, "simulated" in text, "None" in text) == (True, True, False)
+
+
+@at_both_widths
+def test_a_sweeps_plot_marks_the_misses_of_its_table_and_the_winner_is_named(open_page, width):
+    trace = synthetic("chains --plays 16 --turns 3 --delay-ms 0")
+    vary = {"lanes": [1, 2, 4, 8], "max_sequences": [2, 4]}
+    sweep = dagreplay.sweep(trace, server={"step": {"base_ms": 10}}, vary=vary, ttft_ms=30, itl_ms=11, jobs=1)
+    page = open_page(sweep.folder / "report.html", width)
+    in_table = page.locator("tr:has(mark:text-is('misses')) td:first-child").all_text_contents()
+    marks = page.eval_on_selector_all(
+        ".plot", "all => all.map((plot) => plot.data.find((trace) => trace.name === 'misses the targets').x)"
+    )
+    assert sorted(map(int, in_table)) == [4, 8, 8]
+    assert all(sorted(marked) == [4, 8, 8] for marked in marks)
+    assert "attainment" in page.locator(".plot").first.locator(".ytitle").text_content()
+    assert "TTFT 30 ms, ITL 11 ms for 90%" in page.inner_text("main")
+    assert page.locator(".verdict.good").first.inner_text() == "Best: max_sequences=4, with lanes=4."
+    assert "misses" in point_at(page, page.locator(".plot").first, 4, sweep.rows[4]["attainment"])
+
+
+@at_both_widths
+@pytest.mark.parametrize("vary", [{"lanes": [1]}, {"router": ["session", "prefix"]}])
+def test_a_sweep_with_no_answer_is_not_green(open_page, vary, width):
+    page = open_page(dagreplay.sweep(FIXTURE, vary=vary, ttft_ms=0.01, jobs=1).folder / "report.html", width)
+    assert (page.locator(".good").count(), page.locator(".verdict.bad").count()) == (0, 1)
 
 
 def test_a_comparison_keeps_each_runs_warnings(open_page, pages):
