@@ -68,6 +68,8 @@ class Step(Section, frozen=True):
     sequence_ms: Ms = 0
     prefill_floor_ms: Ms = 0
     """The least that a step with a prompt token takes. Without CUDA graphs, launching its kernels is the limit."""
+    short_prompt_tokens: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    """In a step with fewer prompt tokens, each runs the decode kernel, and pays `context_ms` in place of attention."""
     token_curve: tuple[tuple[Count, Ms], ...] = ()
     """Points of (tokens in the step, milliseconds), joined by straight lines from (0, 0)."""
 

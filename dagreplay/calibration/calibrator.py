@@ -9,7 +9,7 @@ import numpy as np
 
 from dagreplay.calibration.averages import Averages
 from dagreplay.calibration.evaluating import evaluating
-from dagreplay.calibration.fitting import fit_server, rounds_needed
+from dagreplay.calibration.fitting import Speed, fit_server, rounds_needed
 from dagreplay.calibration.observed import Observed
 from dagreplay.calibration.result import Calibration
 from dagreplay.calibration.switches import SWITCH_KEYS, starting_server, switches_to_try
@@ -64,7 +64,7 @@ def _to_fit(run: Observed) -> Observed:
     return run if at_once >= _MANY_AT_ONCE or len(run.gaps) >= _MANY_REQUESTS else run.in_step()
 
 
-def _typical_speed(runs: Sequence[Observed]) -> tuple[float, float]:
+def _typical_speed(runs: Sequence[Observed]) -> Speed:
     """Milliseconds for a step and for a prompt token, from the requests that were least held up."""
     step_ms, token_ms = [], []
     for run in runs:
@@ -78,7 +78,11 @@ def _typical_speed(runs: Sequence[Observed]) -> tuple[float, float]:
             f"{runs[0].name}: its replies took no measurable time, so there is nothing to fit. "
             "Use a run with streamed replies of ten tokens or more."
         )
-    return least_step_ms, max(least_token_ms, 0.003 * least_step_ms)
+    context_tokens = max(
+        most_at_once(run.times.start_ms, run.times.end_ms) * run.prompt_tokens.mean() / run.seen_replicas
+        for run in runs
+    )
+    return Speed(least_step_ms, max(least_token_ms, 0.003 * least_step_ms), max(1, context_tokens))
 
 
 def _cautions(runs: Sequence[Run]) -> Iterator[str]:

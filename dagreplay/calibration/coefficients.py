@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from dagreplay.runs.request_metrics import Floats
-from sim.config import Batching, Step
+from sim.config import Batching
 
 CURVE_TOKENS = np.array([0, 2, 8, 32, 128, 512, 2048, 8192])
 """A token has a cost of its own between each two of these. The last one goes on for ever."""
@@ -13,6 +13,7 @@ FRONTEND_KEYS = ("frontend_ms", "frontend_token_ms")
 NAMES = (*STEP_KEYS, *["token_ms"] * (len(CURVE_TOKENS) - 1), *FRONTEND_KEYS)
 SLOPES = slice(len(STEP_KEYS), -len(FRONTEND_KEYS))
 FLOOR, PREFILL = NAMES.index("prefill_floor_ms"), NAMES.index("prefill_ms")
+SEQUENCE, ATTENTION, CONTEXT = map(NAMES.index, ("sequence_ms", "attention_ms", "context_ms"))
 FRONTEND = slice(-len(FRONTEND_KEYS), None)
 _STRAIGHT_WITHIN = 0.005
 
@@ -47,7 +48,8 @@ def with_vector(config: Batching, vector: Floats) -> Batching:
     extra_ms = np.cumsum(np.maximum(0, vector[SLOPES] - token_ms) * np.diff(CURVE_TOKENS))
     straight = all(extra_ms <= _STRAIGHT_WITHIN * (vector[0] + token_ms * CURVE_TOKENS[1:]))
     curve = () if straight else tuple(zip(CURVE_TOKENS[1:].tolist(), map(_rounded, extra_ms), strict=True))
-    step = Step(**{key: rounded[key] for key in STEP_KEYS}, token_ms=token_ms, token_curve=curve)
+    times = {key: rounded[key] for key in STEP_KEYS}
+    step = msgspec.structs.replace(config.step, **times, token_ms=token_ms, token_curve=curve)
     return msgspec.structs.replace(config, step=step, **{key: rounded[key] for key in FRONTEND_KEYS})
 
 

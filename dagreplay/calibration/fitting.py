@@ -12,10 +12,13 @@ import numpy as np
 
 from dagreplay.calibration.averages import Averages
 from dagreplay.calibration.coefficients import (
+    ATTENTION,
+    CONTEXT,
     CURVE_TOKENS,
     FLOOR,
     FRONTEND,
     PREFILL,
+    SEQUENCE,
     SLOPES,
     step_amounts,
     vector_of,
@@ -37,6 +40,18 @@ _ALSO_TYPICAL = Step(prefill_ms=10, decode_ms=3, sequence_ms=0.05, prefill_floor
 _FIRST_ROUNDS, _ROUNDS_FOR_A_SWITCH, _LAST_ROUNDS = 7, 3, 6
 _SMALL_PREFILL = np.array([[256.0, 255, 1, 0, 0]])
 _CLEARLY_BETTER = 0.85
+_FAR_DEARER = 10
+_SHORT_PROMPT_TOKENS = 64  # Below this, llama.cpp has no tiled attention on a CPU.
+
+
+@attrs.frozen
+class Speed:
+    """The sizes of the measured runs, which say what a coefficient can be expected to be."""
+
+    step_ms: float
+    token_ms: float
+    context_tokens: float
+    """Of all the requests on a replica together, in the busiest run."""
 
 
 @attrs.frozen
@@ -55,12 +70,15 @@ def rounds_needed(switches: Sequence[object]) -> int:
     return 2 + 2 * _FIRST_ROUNDS + (1 + _ROUNDS_FOR_A_SWITCH) * (len(switches) + 1) + _LAST_ROUNDS
 
 
-def fit_server(
-    base: Batching, switches: Iterable[Mapping[str, object]], evaluate: Evaluate, speed: tuple[float, float]
-) -> Fit:
-    """`switches` are changes to the base to try. `speed` is a typical step's and prompt token's milliseconds."""
-    solver = _solver_for(base, *speed)
+def fit_server(base: Batching, switches: Iterable[Mapping[str, object]], evaluate: Evaluate, speed: Speed) -> Fit:
+    """`switches` are changes to the base to try."""
+    solver = _solver_for(base, speed.step_ms, speed.token_ms)
     best = _refined(_tried(base, solver.expected, solver, evaluate), _FIRST_ROUNDS, evaluate)
+    if cpu_solver := _as_on_a_cpu(solver, speed):
+        best = _better(best, _refined(attrs.evolve(best, solver=cpu_solver), _FIRST_ROUNDS, evaluate))
+        step = msgspec.structs.replace(best.config.step, short_prompt_tokens=_SHORT_PROMPT_TOKENS)
+        rival = _tried(msgspec.structs.replace(best.config, step=step), best.vector, cpu_solver, evaluate)
+        best = _better(best, _refined(rival, _FIRST_ROUNDS, evaluate))
     for switch in switches:
         rival = _tried(msgspec.structs.replace(best.config, **switch), best.vector, best.solver, evaluate)
         best = _better(best, _refined(rival, _ROUNDS_FOR_A_SWITCH, evaluate))
@@ -71,6 +89,19 @@ def fit_server(
     rival = _tried(best.config, at_once, attrs.evolve(best.solver, with_frontend=False), evaluate)
     best = _better(best, _refined(rival, _ROUNDS_FOR_A_SWITCH, evaluate))
     return _refined(best, _LAST_ROUNDS, evaluate)
+
+
+def _as_on_a_cpu(solver: Solver, speed: Speed) -> Solver | None:
+    """There, one more request or a little context can cost as much as the rest of a step.
+
+    None if the runs have so much context that the usual sizes already allow for that.
+    """
+    typical = solver.typical.copy()
+    if speed.step_ms / speed.context_tokens < _FAR_DEARER * typical[CONTEXT]:
+        return None
+    typical[[ATTENTION, CONTEXT]] = _FAR_DEARER * np.divide([speed.token_ms, speed.step_ms], speed.context_tokens)
+    typical[SEQUENCE] = speed.step_ms
+    return attrs.evolve(solver, typical=typical)
 
 
 def _with_floor(fit: Fit, evaluate: Evaluate) -> Fit:

@@ -78,5 +78,6 @@ def _llama_cpp(page: str | None) -> Limits:
                 "block_tokens": _LLAMA_BLOCK_TOKENS,
                 "kv_blocks": slots * slot_tokens // _LLAMA_BLOCK_TOKENS,
             }
-            return sizes | {"max_sequences": slots, "context_tokens": slot_tokens}
+            # It plans each step only when the one before has ended.
+            return sizes | {"max_sequences": slots, "context_tokens": slot_tokens, "async_scheduling": False}
     return {}

@@ -83,7 +83,9 @@ class Calibration(Displayable):
 
     def _key_rows(self) -> list[tuple[str, str, str]]:
         server, step = self.server, self.server["step"]
-        fitted = {key: step[key] for key in (*STEP_KEYS, "token_ms")} | {key: server[key] for key in FRONTEND_KEYS}
+        fitted = {key: step[key] for key in (*STEP_KEYS, "token_ms", "short_prompt_tokens")} | {
+            key: server[key] for key in FRONTEND_KEYS
+        }
         curve = ", ".join(f"{ms:.3g} ms at {tokens}" for tokens, ms in step["token_curve"])
         return [
             *((key, str(server[key]).lower(), origin) for key, origin in self.origins.items()),

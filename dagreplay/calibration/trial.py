@@ -31,6 +31,8 @@ def simulate_trial(observed: Observed, config: Batching) -> Trial:
     def log(replica: int, start_ns: int, end_ns: int, steps: int, work: Work) -> None:
         middle = (steps - 1) / 2  # The middle step has the mean attention and context.
         means = work.attention + middle * work.attention_growth, work.context + middle * work.context_growth
+        if work.prompt_tokens < config.step.short_prompt_tokens:
+            means = 0, sum(means) - work.later_pairs
         stretches.append((replica, start_ns, end_ns, steps, work.tokens, work.prompt_tokens, work.decoding, *means))
 
     records = RecordBuffer(Tally(observed.graph))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dagreplay.hardware.library import Kernels
@@ -58,7 +59,7 @@ def step_of(costs: Floats) -> Step:
     plain, slopes = np.split(costs, [len(PLAIN_COSTS)])
     curve_ms = np.cumsum([0, *(slopes * np.diff(CURVE_TOKENS))])
     curve = tuple(zip(CURVE_TOKENS.tolist(), map(_rounded, curve_ms), strict=True))
-    return Step(**dict(zip(PLAIN_COSTS, map(_rounded, plain), strict=True)), token_curve=curve)
+    return replace(Step(token_curve=curve), **dict(zip(PLAIN_COSTS, map(_rounded, plain), strict=True)))
 
 
 def _rounded(value: float) -> float:

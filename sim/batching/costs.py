@@ -20,6 +20,7 @@ class Work:
         "context_growth",
         "decoding",
         "drafting",
+        "later_pairs",
         "prompt_tokens",
         "tokens",
     )
@@ -28,6 +29,8 @@ class Work:
         self.tokens = self.prompt_tokens = 0
         self.attention = 0
         """The sum, over prompt chunks, of the chunk times the tokens up to its end."""
+        self.later_pairs = 0
+        """The part of `attention` in which a token is paired with a later one of its chunk."""
         self.decoding = 0
         """The requests that emit a token without computing a prompt token."""
         self.context = 0
@@ -47,7 +50,7 @@ class StepCosts:
         self._base_fs, self._prefill_fs, self._decode_fs = map(_fs, (step.base_ms, step.prefill_ms, step.decode_ms))
         self._attention_fs, self._context_fs = _fs(step.attention_ms), _fs(step.context_ms)
         self._token_fs, self._sequence_fs = _fs(step.token_ms), _fs(step.sequence_ms)
-        self._floor_fs = _fs(step.prefill_floor_ms)
+        self._floor_fs, self._short_tokens = _fs(step.prefill_floor_ms), step.short_prompt_tokens
         self._curve_tokens = [0, *(tokens for tokens, _ in step.token_curve)]
         self._curve_fs = [0, *(_fs(ms) for _, ms in step.token_curve)]
         self._by_tokens_fs: dict[int, int] = {}
@@ -57,8 +60,11 @@ class StepCosts:
         first_fs = self._by_tokens_fs.get(work.tokens) or self._tokens_fs(work.tokens)
         growth_fs = 0
         if work.prompt_tokens:
-            first_fs += self._prefill_fs + self._attention_fs * work.attention
-            growth_fs = self._attention_fs * work.attention_growth
+            attention_fs, attention = self._attention_fs, work.attention
+            if work.prompt_tokens < self._short_tokens:
+                attention_fs, attention = self._context_fs, attention - work.later_pairs
+            first_fs += self._prefill_fs + attention_fs * attention
+            growth_fs = attention_fs * work.attention_growth
         if work.decoding:
             first_fs += self._decode_fs + self._sequence_fs * work.decoding + self._context_fs * work.context
             growth_fs += self._context_fs * work.context_growth

@@ -61,7 +61,7 @@ class Scheduler(ABC):
     def plan(self, now_ns: int) -> Work:
         """Chooses the next step, and takes its blocks."""
         work = self.work
-        work.tokens = work.prompt_tokens = work.attention = work.decoding = work.context = 0
+        work.tokens = work.prompt_tokens = work.attention = work.later_pairs = work.decoding = work.context = 0
         work.attention_growth = work.context_growth = self.chunk_tokens = 0
         self.decoders_run = self.preempted = False
         work.drafting = None
@@ -246,6 +246,7 @@ class Scheduler(ABC):
         if prompt_tokens > 0:
             work.prompt_tokens += prompt_tokens
             work.attention += prompt_tokens * (before + prompt_tokens)
+            work.later_pairs += prompt_tokens * (prompt_tokens - 1) // 2
         if request.computed < request.length:
             self.partial = request
             return

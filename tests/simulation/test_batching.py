@@ -76,6 +76,7 @@ def random_pool(chance, largest_tokens):
     if chance.random() < 0.7:  # Otherwise steps end on whole milliseconds, so ties with arrivals are common.
         step |= FINE_STEP | ({"token_curve": [[2, 1], [4, 1], [12, 3]]} if chance.random() < 0.5 else {})
     step["prefill_floor_ms"] = chance.choice([0, 0, 4, 6])
+    step["short_prompt_tokens"] = chance.choice([0, 0, 5, 20])
     return {
         "replicas": chance.randint(1, 3),
         "router": chance.choice(list(ROUTERS)),

@@ -100,6 +100,8 @@ class Replica:
         self.allocate(self.blocks_needed(job, tokens))
         prompt_tokens = max(0, min(tokens, job.prompt - job.computed))
         self.work["token_ms"] += tokens
+        self.work["prompt_tokens"] += prompt_tokens
+        self.work["tokens_before"] += sum(range(job.computed + 1, job.computed + prompt_tokens + 1))
         self.work["attention_ms"] += prompt_tokens * (job.computed + prompt_tokens)
         self.work["prefill_ms"] |= prompt_tokens > 0
         job.computed += tokens
@@ -252,6 +254,9 @@ class Replica:
         if not self.work["token_ms"]:
             return False
         step = self.config["step"] | self.config["speculation"]
+        if self.work["prompt_tokens"] < step.get("short_prompt_tokens", 0):
+            self.work["context_ms"] += self.work["tokens_before"]
+            self.work["attention_ms"] = 0
         step_ms = sum(exact(step.get(name, 0)) * amount for name, amount in self.work.items() if amount)
         step_ms += curve_ms(step, self.work["token_ms"])
         step_ms = max(step_ms, step.get("prefill_floor_ms", 0) * self.work["prefill_ms"])
