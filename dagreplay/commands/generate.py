@@ -56,10 +56,12 @@ def generate(
         raise InputError(
             f"Options for reading, such as {option('block_size')}, need a trace to read: {option('like')}."
         )
+    path = None if out is None else Path(out)
+    if path and path.name.lower().endswith(f"{PROFILE_SUFFIX}.gz"):
+        raise InputError(f"{out}: a profile is not gzipped. End the name in .toml, or for the trace in .jsonl.gz.")
     with collector_paused():
         base, original, files = _base(profile, like, read_options)
         chosen = attrs.evolve(base, **changes)
-        path = None if out is None else Path(out)
         if path:
             require_replaceable(path, overwrite=overwrite, inputs=files)
         for key in sorted(chosen.unused_keys() & changes.keys()):

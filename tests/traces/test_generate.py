@@ -87,6 +87,39 @@ def test_a_compaction_comes_before_the_threshold_and_keeps_only_the_system_promp
     assert shared_blocks(trace, "task-0:3", "task-0:4") == 10
 
 
+def test_a_compaction_leaves_no_more_than_its_limit():
+    trace = dagreplay.generate(
+        plays=1, turns=6, system_prompt_tokens=0, task_tokens=1000, growth_tokens=990, output_tokens=10,
+        subagent_chance=0, compact_at_tokens=4000, compact_to_share=0.9, compact_to_max_tokens=500,
+    )  # fmt: skip
+    assert [r.input_length for r in trace.graph.requests] == [1000, 2000, 3000, 4000, 500, 1500]
+
+
+@pytest.mark.parametrize(("at_tokens", "rewritten"), [(6100, [6400, 7040]), (10**6, [12_800, 13_440])])
+def test_rewrites_fall_on_the_prompts_nearest_to_their_length(at_tokens, rewritten):
+    trace = dagreplay.generate(
+        plays=1, turns=21, system_prompt_tokens=0, task_tokens=640, growth_tokens=630, output_tokens=10,
+        rewrite_chance=0.1, rewrite_at_tokens=at_tokens, **PLAIN,
+    )  # fmt: skip
+    assert [b.input_length for a, b in pairwise(trace.graph.requests) if not shared_blocks(trace, a.id, b.id)] == (
+        rewritten
+    )
+
+
+def test_the_longest_histories_can_get_the_most_growth_and_the_rest_keep_its_distribution():
+    def steps(correlation):
+        trace = dagreplay.generate(
+            plays=200, turns=10, task_tokens="p50=20000 p99=600000", reply_share=0,
+            long_growth_correlation=correlation, **PLAIN,
+        )  # fmt: skip
+        turns = sorted((a.input_length, b.input_length) for s in sessions_of(trace) for a, b in pairwise(s))
+        return [after - before for before, after in turns]
+
+    plain, leaning = steps(0), steps(0.15)
+    assert sorted(plain) == sorted(leaning)
+    assert np.median(leaning[-18:]) > 3 * np.median(plain[-18:])
+
+
 @pytest.mark.parametrize(("background", "joins"), [(0, 3), (1, 0)])
 def test_a_parent_waits_for_its_subagents_unless_they_run_in_the_background(background, joins):
     trace = dagreplay.generate(
@@ -108,17 +141,19 @@ def test_a_forked_subagent_goes_on_from_its_parents_prompt():
 
 CHANCES = st.sampled_from([0, 0.3, 1])
 TOKENS = st.sampled_from([0, 1, 64, "0..200", "mean=90", "p50=0 p90=300 max=900"])
+CORRELATED = ("turns", "output", "growth", "long_growth", "pause", "revisit")
 PROFILES = st.fixed_dictionaries(
     {
         "plays": st.integers(1, 12),
         "seed": st.integers(0, 99),
         "block_tokens": st.sampled_from([1, 16, 64]),
         "compact_at_tokens": st.sampled_from([0, 1, 300, "100..900"]),
+        **dict.fromkeys(("compact_to_max_tokens", "rewrite_at_tokens"), st.sampled_from([0, 1, 200])),
         "compact_to_share": st.sampled_from([0, 1, "mean=0.5"]),
         **dict.fromkeys(("turns", "subagent_turns", "fan_out"), st.sampled_from([0, 2, "1..6"])),
         **dict.fromkeys(("system_prompt_tokens", "subagent_system_prompt_tokens"), st.sampled_from([0, 64, 100])),
         **dict.fromkeys(("tool_s", "arrival_gap_s"), st.sampled_from([0, "mean=2"])),
-        **{f"{key}_correlation": st.sampled_from([-1, 0, 0.5]) for key in ("turns", "output", "growth", "pause")},
+        **{f"{key}_correlation": st.sampled_from([-1, 0, 0.5]) for key in CORRELATED},
         **{
             f"{key}_chance": CHANCES
             for key in ("cached_reply", "think", "subagent", "background", "fork", "rewrite", "revisit")
@@ -157,6 +192,32 @@ def test_a_fit_recovers_the_profile_that_made_the_trace():
     assert means("fit.toml") == pytest.approx(means(trace), rel=0.1)
 
 
+def prefill_work(trace):
+    """New tokens x prompt tokens, for each turn after a session's first."""
+    return np.array(
+        [
+            (b.input_length - 64 * shared_blocks(trace, a.id, b.id)) * b.input_length
+            for session in sessions_of(trace)
+            for a, b in pairwise(session)
+        ]
+    )
+
+
+def test_a_fit_keeps_the_cost_of_rewrites_that_fall_on_long_prompts():
+    real = dagreplay.generate(
+        plays=40, turns=20, task_tokens="p50=9000 p90=60000", rewrite_chance=0.03, rewrite_at_tokens="60000..120000",
+        **PLAIN,
+    )  # fmt: skip
+    assert prefill_work(dagreplay.generate(like=real, seed=1)).sum() == pytest.approx(prefill_work(real).sum(), rel=0.1)
+
+
+def test_a_fit_finds_what_growth_and_revisits_depend_on():
+    truth = {"long_growth_correlation": 0.2, "revisit_correlation": -0.5}
+    real = dagreplay.generate(plays=500, turns=6, revisit_chance=0.5, revisit_kept_tokens="500..3000", **truth, **PLAIN)
+    found = fitted(real)
+    assert {key: found[key] for key in truth} == pytest.approx(truth, rel=0.3)
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_format_can_be_fitted(name):
     path = write_lines("sample", SAMPLES[name])
@@ -167,7 +228,8 @@ def test_a_fitted_profile_holds_only_numbers():
     private = dagreplay.generate(plays=5, name="secret-project", model="secret-model", out="secret.jsonl")
     assert "secret" in private.graph.requests[0].id
     found = fitted("secret.jsonl")
-    assert "secret" not in Path("fit.toml").read_text()
+    dagreplay.generate(like="secret.jsonl", out="fit.jsonl")
+    assert "secret" not in Path("fit.toml").read_text() + Path("fit.jsonl").read_text()
     assert (found["name"], found["model"]) == ("task", "generated")
 
 
@@ -249,6 +311,11 @@ def test_bad_input_is_refused_by_name_and_nothing_is_written(cli, arguments, mes
     assert outcome.code == 2
     assert message in outcome.err
     assert not Path("t.jsonl").exists()
+
+
+def test_a_gzipped_profile_is_refused_since_nothing_would_read_it_as_one(cli):
+    assert "not gzipped" in cli("generate", "--out", "p.toml.gz").err
+    assert not Path("p.toml.gz").exists()
 
 
 def test_no_file_is_replaced_unasked_and_an_input_never(cli):

@@ -38,6 +38,12 @@ def tied(shares: Floats, correlation: float, offset: float) -> Floats:
     return midpoints(correlation * ndtri(shares) + (1 - correlation**2) ** 0.5 * ndtri(noise))
 
 
+def standard_squares(lengths: Counts) -> Floats:
+    """The squares, scaled to a mean of 0 and a standard deviation of 1. Only the few longest lie far from 0."""
+    squares = lengths.astype(float) ** 2
+    return np.asarray((squares - squares.mean()) / (squares.std() or 1))
+
+
 def rounded(values: NDArray[np.floating], at_least: int = 0) -> Counts:
     return np.asarray(np.maximum(np.rint(values), at_least), np.int64)
 
@@ -62,13 +68,26 @@ class Draws:
         shares = midpoints(leader + self.uniform(key, len(leader)))
         return self._at(key, tied(shares, correlation, self.uniform(key, 1)[0]))
 
-    def above(self, key: str, floors: Counts) -> Floats:
-        """For each floor, a value from the part of the distribution above it, or its top if there is none."""
+    def leaning(self, key: str, values: Counts, lengths: Counts) -> Counts:
+        """Deals `values` out again, so that their normal scores have the key's correlation with `lengths` squared."""
+        correlation = getattr(self.profile, key)
+        scores = ndtri(midpoints(values + self.uniform(key, len(values))))
+        order = np.argsort(correlation * standard_squares(lengths) + (1 - correlation**2) ** 0.5 * scores)
+        dealt = np.empty_like(values)
+        dealt[order] = np.sort(values)
+        return dealt
+
+    def above(self, key: str, floors: Counts, sizes: Counts) -> Floats:
+        """For each floor, a value from the part of the distribution above it, or its top if there is none.
+
+        Items of about the same size get values from far apart.
+        """
         drawn, count = distribution(getattr(self.profile, key)), len(floors)
         if drawn.low == drawn.high:
             return np.full(count, drawn.high)
         passed = drawn.share_up_to(floors.astype(float))
-        shares = (midpoints(self.uniform(key, count)) + self.uniform(key, 1)) % 1
+        offset, shift = self.uniform(key, 2)
+        shares = tied(midpoints(sizes + self.uniform(key, count)), 0, offset) + (shift - 0.5) / count
         return drawn.at(passed + (1 - passed) * shares)
 
     def chosen(self, key: str, sizes: Counts) -> Mask:
@@ -80,6 +99,17 @@ class Draws:
             starts = np.arange(wanted + 1) * count // wanted
             places = starts[:-1] + (self.uniform(key, wanted) * np.diff(starts)).astype(np.int64)
             picked[np.argsort(sizes + self.uniform(key, count))[places]] = True
+        return picked
+
+    def nearest(self, key: str, sizes: Counts, wanted: int) -> Mask:
+        """Picks `wanted` items whose sizes follow the key's distribution, as far as there are such items."""
+        order, steps = np.argsort(sizes + self.uniform(key, len(sizes))), np.arange(wanted)
+        between = (sizes[order][1:] + sizes[order][:-1]) / 2
+        places = np.searchsorted(between, np.sort(self.values(key, wanted)))
+        # Two draws may be nearest to one item. The second then takes the next.
+        places = np.minimum(np.maximum.accumulate(places - steps), len(sizes) - wanted) + steps
+        picked = np.zeros(len(sizes), bool)
+        picked[order[places]] = True
         return picked
 
     def _at(self, key: str, shares: Floats) -> Floats:

@@ -4,9 +4,10 @@ from bisect import bisect_left
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from dagreplay.traces.generating.distribution import Floats
-from dagreplay.traces.generating.draws import Counts, Mask, tied
+from dagreplay.traces.generating.draws import Counts, Mask, standard_squares, tied
 from dagreplay.traces.generating.measuring import Measured
 from dagreplay.traces.generating.percentiles import described, short
 from dagreplay.traces.generating.profile import Profile
@@ -50,6 +51,19 @@ def _correlation(first: Floats | Counts, second: Floats | Counts) -> float:
     return round((low + high) / 2, 2) + 0.0  # Never -0.0.
 
 
+def _long_correlation(lengths: Counts, growth: Counts) -> float:
+    """That of the squared lengths with the growth's normal scores.
+
+    Prefill costs growth x length, so the slowest turns are those of the few longest histories. Squares give those the
+    weight that ranks would not, and scores keep one huge tool result from deciding it.
+    """
+    if len(growth) < _FEWEST_FOR_A_CORRELATION:
+        return 0.0
+    ranked = np.sort(growth)
+    shares = (np.searchsorted(ranked, growth) + np.searchsorted(ranked, growth, "right")) / (2 * len(growth))
+    return round(float(np.mean(standard_squares(lengths) * ndtri(shares))), 2) + 0.0
+
+
 def _described(**samples: Floats | Counts) -> Keys:
     return {key: described(sample) for key, sample in samples.items() if sample.size}
 
@@ -65,6 +79,7 @@ def _plays(trace: Measured, system: int) -> Keys:
     return {
         "turns_correlation": _correlation(prompts, turns),
         "revisit_chance": _chance(revisits[1:]),
+        "revisit_correlation": _correlation(seen[revisits], (prompts - seen)[revisits]),
         **_described(
             arrival_gap_s=np.diff(trace.arrival_s),
             turns=turns,
@@ -123,17 +138,21 @@ def _turns(trace: Measured, systems: Counts) -> Keys:
     return {
         "output_correlation": _correlation(trace.prompt_tokens, trace.output_tokens),
         "growth_correlation": _correlation(np.repeat(trace.turns, trace.turns - 1)[~compacted], growth - stayed),
+        "long_growth_correlation": _long_correlation(before[~compacted], growth - stayed),
         "reply_share": short(stayed.sum() / replies.sum()) if replies.any() else 1,
         "cached_reply_chance": _chance(trace.reply_tokens[later][~rewritten & (lost == 0)] > 0),
         "rewrite_chance": _chance(rewritten[~compacted]),
         "compact_at_tokens": described(_thresholds(trace, later[compacted]) + _headroom(growth))
         if compacted.any()
         else 0,
+        # Without it, a history longer than any that was compacted would leave a cold prompt longer than any seen.
+        "compact_to_max_tokens": int(short(now[compacted].max(initial=0))),
         **_described(
             output_tokens=trace.output_tokens,
             growth_tokens=growth - stayed,
             redone_tokens=lost[~rewritten],
             compact_to_share=(now / before)[compacted],
+            rewrite_at_tokens=now[rewritten & ~compacted],
             kept_tokens=np.maximum(0, seen - systems[later])[rewritten],
         ),
     }

@@ -53,11 +53,16 @@ def grow(draws: Draws, openings: Openings, first_number: int) -> Histories:
 
     def grown(outputs: Counts) -> tuple[Counts, Counts, Mask]:
         replies = rounded(np.roll(_within_limit(outputs), 1) * profile.reply_share) * goes_on
-        return replies, *_prompts(draws, openings, growth + replies)
+        return replies, *_prompts(Draws(profile), openings, growth + replies)
 
     outputs = rounded(draws.values("output_tokens", count), 1)
     replies, prompts, compacted = grown(outputs)
-    if profile.output_correlation:  # Replies lengthen prompts in turn, so those are worked out twice.
+    # Growth and replies follow the prompts, and lengthen them in turn. So the prompts are worked out again after each,
+    # with a new `Draws` that repeats the draws for compaction.
+    if profile.long_growth_correlation and later.size:
+        growth[later] = draws.leaning("long_growth_correlation", growth[later], prompts[later - 1])
+        replies, prompts, compacted = grown(outputs)
+    if profile.output_correlation:
         outputs = rounded(draws.following("output_tokens", prompts, profile.output_correlation), 1)
         replies, prompts, compacted = grown(outputs)
 
@@ -66,7 +71,7 @@ def grow(draws: Draws, openings: Openings, first_number: int) -> Histories:
     ordinary = np.flatnonzero(goes_on & ~compacted)
     kept[ordinary] -= rounded(draws.values("redone_tokens", len(ordinary)))
     rewritten = compacted.copy()
-    rewritten[ordinary] = draws.chosen("rewrite_chance", prompts[ordinary])
+    rewritten[ordinary] = _rewrites(draws, prompts[ordinary])
     system = np.repeat(openings.system_tokens, openings.turns)
     kept[rewritten] = system[rewritten] + rounded(draws.values("kept_tokens", int(rewritten.sum())))
     kept = np.minimum(np.maximum(kept, system), np.minimum(previous, prompts))
@@ -75,6 +80,12 @@ def grow(draws: Draws, openings: Openings, first_number: int) -> Histories:
     source = np.arange(count) + first_number - 1
     source[firsts], kept[firsts] = openings.source, openings.kept_tokens
     return Histories(prompts, outputs, source, kept, replies * repeats)
+
+
+def _rewrites(draws: Draws, prompts: Counts) -> Mask:
+    if not distribution(draws.profile.rewrite_at_tokens).high:
+        return draws.chosen("rewrite_chance", prompts)
+    return draws.nearest("rewrite_at_tokens", prompts, round(len(prompts) * draws.profile.rewrite_chance))
 
 
 def _within_limit(tokens: Counts) -> Counts:
@@ -100,13 +111,16 @@ def _prompts(draws: Draws, openings: Openings, steps: Counts) -> tuple[Counts, M
     compacts = distribution(draws.profile.compact_at_tokens).high > 0
     while compacts and (going := starts + 1 < ends).any():
         starts, bases, systems, ends = starts[going], bases[going], systems[going], ends[going]
-        room = rounded(draws.above("compact_at_tokens", bases)) - bases
+        # A high threshold matters only to a history that could reach it, so those get their share of them and no more.
+        reach = bases + added[ends - 1] - added[starts]
+        room = rounded(draws.above("compact_at_tokens", bases, reach)) - bases
         stops = np.maximum(starts + 1, np.searchsorted(added, added[starts] + room, "right"))
         hit = stops < ends
         reached = bases[hit] + added[stops[hit] - 1] - added[starts[hit]]
         starts, systems, ends = stops[hit], systems[hit], ends[hit]
         shares = np.minimum(1, draws.values("compact_to_share", len(starts)))
-        base_at[starts] = bases = np.maximum(rounded(reached * shares), systems + 1)
+        left = np.minimum(reached * shares, draws.profile.compact_to_max_tokens or np.inf)
+        base_at[starts] = bases = np.maximum(rounded(left), systems + 1)
         compacted[starts] = True
     stretch_start = np.maximum.accumulate(np.arange(len(steps)) * (base_at > 0))
     return base_at[stretch_start] + added - added[stretch_start], compacted

@@ -76,7 +76,7 @@ def _main_sessions(draws: Draws) -> Openings:
     count = int(revisits.sum())
     kept, added = system.copy(), np.empty_like(system)
     kept[revisits] += rounded(draws.values("revisit_kept_tokens", count))
-    added[revisits] = rounded(draws.values("revisit_task_tokens", count))
+    added[revisits] = rounded(draws.following("revisit_task_tokens", kept[revisits], profile.revisit_correlation))
     added[~revisits] = rounded(draws.values("task_tokens", profile.plays - count))
     prompts = np.maximum(1, kept + added)
     source_play = np.zeros(profile.plays, np.int64)

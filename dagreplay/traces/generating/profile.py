@@ -77,6 +77,7 @@ class Profile:
         "What a turn adds to the history besides the reply, such as tool results.", "p50=350,p90=2800,max=30000"
     )
     growth_correlation: float = _correlation("that growth and the number of turns in the session")
+    long_growth_correlation: float = _correlation("that growth and the square of the length of the history")
     redone_tokens: DistributionLike = _drawn("How much of the end of a prompt the next turn words differently.", 0)
 
     tool_s: DistributionLike = _drawn("The pause before a request, while tools run.", "p50=2,p90=15,max=600")
@@ -97,7 +98,9 @@ class Profile:
     compact_to_share: DistributionLike = _drawn(
         "The share of a history's length that a compaction leaves.", "0.15..0.3", _require_shares
     )
+    compact_to_max_tokens: int = _tokens("The most that a compaction leaves; 0 is no limit.", 0)
     rewrite_chance: float = _share("The chance that a turn changes the early history, and so misses the cache.", 0.0)
+    rewrite_at_tokens: DistributionLike = _drawn("The length of a prompt that is such a rewrite; 0 is any.", 0)
     kept_tokens: DistributionLike = _drawn("What a compaction or a rewrite keeps, beyond the system prompt.", 0)
 
     revisit_chance: float = _share("The chance that a play opens with the prompt of an earlier play.", 0.0)
@@ -106,6 +109,7 @@ class Profile:
         "What a revisit keeps of that prompt, beyond the system prompt.", "p50=3000,p90=10000,max=50000"
     )
     revisit_task_tokens: DistributionLike = _drawn("What a revisit adds to what it keeps.", "p50=300,p90=2000")
+    revisit_correlation: float = _correlation("what a revisit keeps and what it adds")
 
     def unused_keys(self) -> set[str]:
         """Those that have no effect, since what they describe never happens."""
@@ -115,8 +119,9 @@ class Profile:
             "think_s": self.think_chance,
             "fan_out background_chance fork_chance subagent_turns subagent_turns_correlation": self.subagent_chance,
             "subagent_system_prompt_tokens subagent_task_tokens": fresh_subagents,
-            "compact_to_share": compacts,
+            "compact_to_share compact_to_max_tokens": compacts,
+            "rewrite_at_tokens": self.rewrite_chance,
             "kept_tokens": compacts or self.rewrite_chance,
-            "revisit_plays_back revisit_kept_tokens revisit_task_tokens": self.revisit_chance,
+            "revisit_plays_back revisit_kept_tokens revisit_task_tokens revisit_correlation": self.revisit_chance,
         }
         return {key for keys, happens in needs.items() if not happens for key in keys.split()}
