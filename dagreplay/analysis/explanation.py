@@ -7,7 +7,8 @@ from typing import Any
 import attrs
 import polars as pl
 
-from dagreplay.analysis.critical_path import critical_steps, part_labels, play_parts
+from dagreplay.analysis.critical_path import PARTS, critical_steps, part_labels, play_parts
+from dagreplay.analysis.window import measured_records
 from dagreplay.runs.run import Run, RunLike, load_run
 from dagreplay.runs.summary import PROMPT_PART_LABELS
 from dagreplay.support.display import Displayable, Table, format_ns, format_share
@@ -84,7 +85,11 @@ class TimeSpent:
 
 
 def time_spent(run: Run) -> TimeSpent:
-    plays = play_parts(critical_steps(run.records))
+    steps, is_steady = critical_steps(run.records), run.manifest.replay.steady
+    plays = play_parts(steps.join(measured_records(run), on="request_id", how="semi") if is_steady else steps)
+    if is_steady:  # The window cuts into paths, so a play's time is that of its measured steps.
+        plays = plays.with_columns(duration_ns=pl.sum_horizontal(f"{part}_ns" for part in PARTS))
+        plays = plays.sort("duration_ns", "play_id", descending=[True, False])
     # Summed in Python: a million plays of hours each overflow 64 bits of nanoseconds.
     parts_ns = {part: sum(plays[f"{part}_ns"].to_list()) for part in part_labels(run)}
     duration_ns = sum(plays["duration_ns"].to_list())
@@ -97,7 +102,9 @@ def time_spent(run: Run) -> TimeSpent:
         part = max(play["parts_ns"], key=play["parts_ns"].get)
         share = format_share(play["parts_ns"][part] / (play["duration_ns"] or 1))
         rows.append((play["play_id"], format_ns(play["duration_ns"]), f"{part_labels(run)[part]} ({share})"))
-    title = f"Where the time went, on the critical paths of {counted(len(plays), 'play')}"
+    title = (
+        f"Where the time went, on the critical paths of {counted(len(plays), 'play')}" + " in the window" * is_steady
+    )
     return TimeSpent(
         {"plays": len(plays), "duration_ns": duration_ns, "parts_ns": parts_ns, "worst_plays": worst},
         _parts_table(run, title, parts_ns, duration_ns),

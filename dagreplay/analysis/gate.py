@@ -91,13 +91,20 @@ def _parsed(text: str, known: Mapping[str, Headline], baseline: Run) -> Rule:
 
 
 def judged(rules: list[Rule], changes: Mapping[str, Change], first: Run, second: Run) -> Gate:
-    fault = None
-    if not second.manifest.complete or (second.manifest.cut_off and not second.manifest.cut_off.planned):
-        fault = "B did not run to its end"
-    # Failed requests are in no latency, so a server that fails its slow requests would look faster.
-    elif (ok_share(second) or 0) < (ok_share(first) or 0) and all(rule.metric != "ok_share" for rule in rules):
-        fault = "more of B's requests failed than of A's (to allow some, add a limit on ok_share)"
-    return Gate([Check(rule, changes[rule.metric], *_checked(rule, changes[rule.metric])) for rule in rules], fault)
+    checks = [Check(rule, changes[rule.metric], *_checked(rule, changes[rule.metric])) for rule in rules]
+    return Gate(checks, _fault(first, second, allows_failures=any(rule.metric == "ok_share" for rule in rules)))
+
+
+def _fault(first: Run, second: Run, *, allows_failures: bool) -> str | None:
+    """A server that fails its slow requests, or cuts its replies short, would look faster."""
+    manifest = second.manifest
+    if not manifest.complete or (manifest.cut_off and not manifest.cut_off.planned):
+        return "B did not run to its end"
+    if (ok_share(second) or 0) < (ok_share(first) or 0) and not allows_failures:
+        return "more of B's requests failed than of A's (to allow some, add a limit on ok_share)"
+    if second.counts["length_mismatches"] and not (manifest.loose_lengths or first.counts["length_mismatches"]):
+        return "the token counts in B differ from the trace's"
+    return None
 
 
 def _checked(rule: Rule, change: Change) -> tuple[Result, str]:

@@ -103,7 +103,7 @@ def run_loaded(
                 writer.begin(origin_ns, replay, stored_options, _describe(plan, pages), plan.notes)
                 panel.begin(origin_ns)
 
-            with _scraping(pages, live, writer), live_panel(load) as panel:
+            with _scraping(pages, live, writer), live_panel(load, loose_lengths=live.loose_lengths) as panel:
                 ending = (run_here if live.workers == 1 else run_on_workers)(
                     Job(load, plan),
                     _FolderRecorder(writer, loaded.graph, make_redactor(live), panel, stop.reason),

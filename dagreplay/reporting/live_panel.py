@@ -39,7 +39,8 @@ class _Totals(NamedTuple):
 
 
 class LivePanel:
-    def __init__(self, status: StatusLines, load: Load) -> None:
+    def __init__(self, status: StatusLines, load: Load, *, loose_lengths: bool) -> None:
+        self._warns_of_lengths = not loose_lengths
         self._status, self._replay, self._requests = status, load.options, len(load.graph.requests)
         self._shortest_ns = 0 if load.options.steady else shortest_duration_ns(load.graph, load.source(0))
         self._origin_ns = self._next_frame_ns = NEVER_NS
@@ -60,6 +61,12 @@ class LivePanel:
         for record in records if len(good) < len(records) else ():
             if record.status in FAILURES:
                 self._note_failure(record)
+        if self._warns_of_lengths and (odd := next((record for record in good if record.length_mismatch), None)):
+            self._warns_of_lengths = False
+            self._status.warn(
+                f"The server's token counts for {odd.request_id} differ from the trace's, so the run will fail. "
+                "To accept that, start again with --loose-lengths."
+            )
         if good:
             self._recent.extend(good)
             self._has_usage = good[-1].usage_completion_tokens is not None
@@ -140,8 +147,8 @@ class LivePanel:
         ok = np.ones(len(recent), bool)
         measured = request_metrics(fields, ok, ~ok).exact_ms
         lateness_ms = (fields["start_perf_ns"] - fields["due_perf_ns"]) / NS_PER_MS
-        figures = {"TTFT": measured["ttft_ms"], "ITL": measured["itl_ms"], "lateness": lateness_ms}
-        yield "p50 / p90: " + ", ".join(f"{name} {_median_and_p90(values)}" for name, values in figures.items())
+        yield f"p50 / p90: TTFT {_median_and_p90(measured['ttft_ms'])}, ITL {_median_and_p90(measured['itl_ms'])}"
+        yield f"client lateness {_median_and_p90(lateness_ms)}"
 
 
 def _median_and_p90(values_ms: Floats) -> str:
@@ -155,9 +162,9 @@ def _clock(duration_ns: int) -> str:
 
 
 @contextmanager
-def live_panel(load: Load) -> Iterator[LivePanel]:
+def live_panel(load: Load, *, loose_lengths: bool) -> Iterator[LivePanel]:
     status = StatusLines()
     try:
-        yield LivePanel(status, load)
+        yield LivePanel(status, load, loose_lengths=loose_lengths)
     finally:
         status.close()

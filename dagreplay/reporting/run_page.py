@@ -44,9 +44,10 @@ def _parts(run: Run) -> Iterator[str]:
     yield from timelines(run, "Play timeline")
     time_went, facts = time_spent(run), run.summary.facts()
     facts = attrs.evolve(facts, rows=[row for row in facts.rows if row[0] != "server"])
+    server_view = [view_table(run.server_view)] if run.server_view else []
     yield from in_pairs(
         [
-            section("Summary", facts, run.summary.spreads(), *[view_table(v) for v in [run.server_view] if v]),
+            section("Summary", facts, run.summary.spreads(), *server_view),
             section(time_went.parts.title, attrs.evolve(time_went.parts, title=""), time_went.slowest_plays),
         ]
     )

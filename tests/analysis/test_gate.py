@@ -3,7 +3,8 @@ import json
 import pytest
 
 import dagreplay
-from tests.support.traces import FIXTURE, read_lines, synthetic
+from tests.support.scripted import paced, scripted
+from tests.support.traces import FIXTURE, read_lines, row, synthetic, write_trace
 
 
 def simulated(out, trace=FIXTURE, server="fixed", **settings):
@@ -80,6 +81,13 @@ def test_failing_requests_is_no_way_to_look_faster():
     assert codes == [1, 0]
 
 
+def test_short_replies_are_no_way_to_look_faster():
+    for name, usage in (("a", {}), ("b", {"completion_tokens": 1})):
+        with scripted(paced({"content": "x"}, usage=usage)) as (url, _):
+            dagreplay.run(write_trace(row("only", output=5)), name, url=url)
+    assert "token counts in B" in dagreplay.compare("a", "b", fail_if="ttft_ms.p50>900%").gate.verdict
+
+
 def test_a_metric_that_the_second_run_lacks_breaks_its_limit():
     recorded = simulated("b", server="recorded", stand_in_ms=1)
     assert dagreplay.compare(simulated("a"), recorded, fail_if=["ttft_ms.p50>10%"]).exit_code == 1
@@ -122,6 +130,8 @@ def test_the_plots_and_the_export_of_a_steady_run_cover_its_window():
     assert sum(len(bars.y) for bars in run.plot("plays").data) == len(run.plays.drop_nulls("end_s"))
     assert run.plays["lane"].null_count() == 0
     assert run.plot("load").layout.shapes[0].x1 == pytest.approx(run.window_s[0])
+    spent = dagreplay.explain(run).facts
+    assert sum(spent["parts_ns"].values()) == spent["duration_ns"] < 1.2 * 8 * 300e9
     folder = dagreplay.export(run, "aiperf")
     totals = json.loads((folder / "profile_export_aiperf.json").read_text())
     assert totals["time_to_first_token"]["p90"] == pytest.approx(run.metrics["ttft_ms"]["p90"])

@@ -42,7 +42,7 @@ def test_a_log_gets_plain_lines_with_the_load_and_the_recent_figures(cli, worker
     lines = [line for line in result.err.splitlines() if "elapsed" in line]
     pattern = (
         r"0:0\d elapsed, about 0:0\d left \| \d+ of 40 ok, 0 failed, 4 in flight \| last \d s: [\d.]+ requests/s, "
-        r"[\d.]+ output tokens/s, reuse 25.0% \| p50 / p90: TTFT [\d.]+ ms / .*, ITL [\d.]+ ms / .*, lateness [\d.]+ ms"
+        r"[\d.]+ output tokens/s, reuse 25.0% \| p50 / p90: TTFT [\d.]+ ms / .*, ITL [\d.]+ ms / .*lateness [\d.]+ ms"
     )
     assert (result.code, "\x1b" in result.err, "elapsed" in result.out) == (0, False, False)
     assert any(re.match(pattern, line) for line in lines), lines
@@ -54,6 +54,12 @@ def test_a_steady_run_says_which_phase_it_is_in(cli):
         flags = ("--steady", "--lanes", 2, "--warmup-s", 0.8, "--duration-s", 0.8, "--scrape-s", 0)
         shown = cli("run", chains(2, 5), "--url", endpoint.url, *flags).err
     assert shown.index("left (warming up)") < shown.index("left (measuring)")
+
+
+def test_a_length_mismatch_is_told_once_unless_it_is_accepted(cli):
+    with scripted(paced({"content": "x"}, usage={"completion_tokens": 1})) as (url, _):
+        errors = [cli("run", chains(1, 3), "--url", url, *flags).err for flags in ([], ["--loose-lengths"])]
+    assert [text.count("so the run will fail") for text in errors] == [1, 0]
 
 
 def test_a_terminal_shows_an_error_while_the_run_goes_on_and_is_left_clean():

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -7,10 +9,11 @@ import pytest
 from aiohttp import web
 
 import dagreplay
+from benchmarks.measure import DAGREPLAY
 from dagreplay.support.service import Service
 from live.server_load import LoadSample, load_in
 from tests.support.scripted import exact, scripted
-from tests.support.traces import FIXTURE, row, synthetic, write_trace
+from tests.support.traces import FIXTURE, edge, row, synthetic, write_trace
 
 SGLANG = """
 sglang:num_running_reqs{dp_rank="0",tp_rank="0"} 3.0
@@ -129,6 +132,18 @@ def test_a_server_without_metrics_is_no_error_and_no_redirect_is_followed(cli):
     assert ("metrics" in plain.err, f"{first}/metrics has no metrics" in named.err) == (False, True)
     assert dagreplay.load_run("plain").server_view is None
     assert not list(Path().glob("*/scraped.jsonl"))
+
+
+def test_the_scraper_ends_with_a_run_that_is_killed_and_its_samples_are_kept():
+    with scripted() as (url, _), metrics_server(counting) as (page, requests):
+        trace = write_trace(row("a"), row("b", edge("a", 60_000)))
+        command = [*DAGREPLAY, "run", trace, "--url", url, "--metrics-url", page, "--scrape-s", "0.05", "--out", "run"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+            while len(requests) < 10 and process.poll() is None:
+                time.sleep(0.02)
+            process.kill()
+            process.communicate(timeout=30)  # The scraper holds the same pipe open for as long as it lives.
+    assert len(dagreplay.load_run("run").server_load) >= 8
 
 
 def test_scraping_can_be_turned_off():
