@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from benchmarks.deployments import Load, Measurement, mean_times_ms, replay
+from benchmarks.deployments import ClosedLoop, Measurement, mean_times_ms, replay
 from dagreplay.hardware.corrections import PARTS, Corrections, Subject, split_into_parts
 from dagreplay.hardware.estimator import estimate_server, subject_of
 from dagreplay.hardware.layouts import Layout
@@ -59,7 +59,7 @@ _UNIT_FACTORS = Corrections(effects={"all": [0] * len(PARTS)})
 class Sample:
     subject: Subject
     row: Measurement
-    load: Load
+    load: ClosedLoop
     exposures_ms: Floats = attrs.field(eq=False)
     """For TPOT and for TTFT: what each part adds to it, and then what no part does."""
 
@@ -93,7 +93,7 @@ def load_fold(sample: Sample) -> int:
 
 
 @cache
-def _exposures_ms(hardware: Hardware, layout: Layout, load: Load) -> Floats:
+def _exposures_ms(hardware: Hardware, layout: Layout, load: ClosedLoop) -> Floats:
     stretches = defaultdict(list)
 
     def log(replica: int, start_ns: int, end_ns: int, steps: int, work: Work) -> None:

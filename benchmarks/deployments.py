@@ -22,8 +22,9 @@ from dagreplay.hardware.options import Hardware
 from dagreplay.hardware.sampling import Floats
 from dagreplay.server_files.loading import load_scenario
 from dagreplay.server_files.writing import to_toml
+from graphcore.errors import InputError
 from graphcore.graph import Graph
-from graphcore.load import Load as Replay
+from graphcore.load import Load
 from graphcore.options import ReplayOptions
 from graphcore.record import Record
 from sim.batching.replica import StretchLog
@@ -37,7 +38,7 @@ _SHORTEST_SHARE = 0.8
 
 
 @attrs.frozen(order=True)
-class Load:
+class ClosedLoop:
     """A closed loop of clients that start together."""
 
     input_tokens: int
@@ -64,7 +65,7 @@ class Measurement:
     """The only pool, or the decode pool. None if the row does not say what it was."""
     prefill: Pool | None
     is_pooled: bool
-    load: Load | None
+    load: ClosedLoop | None
     times_ms: tuple[float, float]
     """Mean TPOT and TTFT."""
     by_inferencex: bool
@@ -91,7 +92,7 @@ def _measurement(row: dict[str, str]) -> Measurement:
         _pool(row, "decode_") if is_pooled else _only_pool(row),
         _pool(row, "prefill_") if is_pooled else None,
         is_pooled,
-        Load(int(row["isl"]), int(row["osl"]), clients, by_inferencex) if clients else None,
+        ClosedLoop(int(row["isl"]), int(row["osl"]), clients, by_inferencex) if clients else None,
         (float(row["silicon_tpot_ms"]), float(row["silicon_ttft_ms"])),
         by_inferencex,
     )
@@ -128,7 +129,7 @@ def _pool(row: dict[str, str], prefix: str) -> Pool | None:
 
 
 @cache
-def _graph(load: Load) -> Graph:
+def _graph(load: ClosedLoop) -> Graph:
     chance, share = random.Random(0), _SHORTEST_SHARE if load.varies else 1
     lines = ["start_s,end_s,client,input_tokens,output_tokens"]
     each = _REQUESTS_PER_CLIENT if load.clients <= _MANY_CLIENTS else _REQUESTS_PER_CLIENT_OF_MANY
@@ -140,12 +141,12 @@ def _graph(load: Load) -> Graph:
         return dagreplay.load(path).graph
 
 
-def replay(server: Batching, load: Load, log: StretchLog | None = None) -> list[Record]:
+def replay(server: Batching, load: ClosedLoop, log: StretchLog | None = None) -> list[Record]:
     """On the server as its file says it."""
     records: list[Record] = []
     scenario = attrs.evolve(load_scenario(tomllib.loads(to_toml(server))), log=log)
     simulate_load(
-        Replay(_graph(load), ReplayOptions(lanes=load.clients)), scenario, lambda _, record: records.append(record)
+        Load(_graph(load), ReplayOptions(lanes=load.clients)), scenario, lambda _, record: records.append(record)
     )
     return records
 
@@ -157,16 +158,19 @@ def mean_times_ms(records: list[Record]) -> tuple[float, float]:
     return float(np.mean((last_ns - first_ns) / (tokens - 1)) / 1e6), float(np.mean(first_ns - start_ns) / 1e6)
 
 
-def predicted_ms(server: Batching, load: Load) -> tuple[float, float]:
+def predicted_ms(server: Batching, load: ClosedLoop) -> tuple[float, float]:
     return mean_times_ms(replay(server, load))
 
 
 def pooled_errors(table: Iterable[Measurement], corrections: Corrections | None = None) -> Iterator[Floats]:
-    """In TPOT and TTFT, for each row that says how many workers its two pools had, and how many clients."""
+    """In TPOT and TTFT, for each row that says its workers and clients, and whose layouts `estimate` accepts."""
     for row in table:
         if row.prefill and row.pool and row.load:
-            prefill, decode = (
-                replace(estimate_server(row.hardware, pool.layout, corrections=corrections), replicas=pool.replicas)
-                for pool in (row.prefill, row.pool)
-            )
+            try:
+                prefill, decode = (
+                    replace(estimate_server(row.hardware, pool.layout, corrections=corrections), replicas=pool.replicas)
+                    for pool in (row.prefill, row.pool)
+                )
+            except InputError:
+                continue
             yield np.divide(predicted_ms(pooled_server(prefill, decode), row.load), row.times_ms) - 1

@@ -48,7 +48,6 @@ def single_pools(samples: Sequence[Sample]) -> None:
     known = (sample.errors(fitted) for sample, fitted in trial(load_fold))
     _summary("The layout known, the number of clients left out", known)
     left_out = trial(lambda sample: sample.subject if sample.subject in layouts else None)
-    _summary("Each layout left out, rescaled", (sample.errors(fitted) for sample, fitted in left_out))
     unseen = [(sample, _errors(sample, fitted)) for sample, fitted in left_out]
     _summary(f"Each of {len(layouts)} layouts left out in turn", (errors for _, errors in unseen))
     by_kind = defaultdict(list)
@@ -61,7 +60,8 @@ def single_pools(samples: Sequence[Sample]) -> None:
 def separate_pools(table: Sequence[deployments.Measurement]) -> None:
     heading("Separate pools, never fitted to", *_COLUMNS)
     _summary("With the shipped corrections", deployments.pooled_errors(table))
-    print(f"\nThe table has {sum(one.is_pooled for one in table):,} such rows. The rest lack their workers or load.")
+    described = sum(bool(one.prefill and one.pool and one.load) for one in table)
+    print(f"\nOf {sum(one.is_pooled for one in table):,} such rows, {described:,} say their workers and clients.")
 
 
 def other_runs(folder: Path) -> None:

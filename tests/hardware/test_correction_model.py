@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.correction_model import Sample, fit, held_out
-from benchmarks.deployments import Load, Measurement, Pool
+from benchmarks.deployments import ClosedLoop, Measurement, Pool
 from dagreplay.hardware.corrections import PARTS, Subject
 from dagreplay.hardware.layouts import Layout
 from dagreplay.hardware.options import Hardware
@@ -15,7 +15,7 @@ def samples(model, tp, slowdown):
     subject = Subject(model, False, "h200", "vllm", "fp8", "fp8", Layout(tp))
     for clients in range(1, 25):
         exposures_ms = np.column_stack([chance.uniform(0, 3, (2, len(PARTS))), [0, 0]])
-        load, times_ms = Load(1024, 1024, clients, varies=True), tuple(slowdown * exposures_ms.sum(axis=1))
+        load, times_ms = ClosedLoop(1024, 1024, clients, varies=True), tuple(slowdown * exposures_ms.sum(axis=1))
         row = Measurement(Hardware(model=model, gpu="h200"), Pool(subject.layout, 1), None, False, load, times_ms, True)
         yield Sample(subject, row, load, exposures_ms)
 
