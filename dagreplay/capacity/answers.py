@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from dagreplay.capacity.edge import CONFIDENCE, Edge, find_edge
+from dagreplay.capacity.edge import CONFIDENCE, find_edge
 from dagreplay.capacity.options import Axis
 from dagreplay.capacity.reduction import PLAYS_PER_LANE
 from dagreplay.capacity.rows import Bottleneck, PointRow, pooled
-from dagreplay.capacity.search import interval, tolerance
+from dagreplay.capacity.search import interval, is_settled
 from dagreplay.capacity.sweep_folder import IDLE, StoredPoint, SweepManifest, Values, point_key
 from dagreplay.runs.targets import Targets
 from graphcore.wording import counted
@@ -102,15 +102,9 @@ def _searched(given: Values, points: list[StoredPoint], axis: Axis, targets: Tar
         return Answer(given, None, is_sure, _none_meets(rows, axis) if rows else "No answer.")
     low, high = interval(edge, axis)
     sentences = [f"{_BEST[axis]}: {edge.value:,}{_in_words(low, high)}.", *_on_lighter_misses(edge.surely_missed, axis)]
-    answer = Answer(given, edge.value, _is_settled(edge, axis), " ".join(sentences), low, high)
+    answer = Answer(given, edge.value, is_settled(edge, axis), " ".join(sentences), low, high)
     answer = attrs.evolve(answer, monotonic=not edge.surely_missed)
     return _with_bottleneck(answer, edge.values[edge.best :], rows, axis)
-
-
-def _is_settled(edge: Edge, axis: Axis) -> bool:
-    """A search aims at an interval of that width in all, and is content if neither end is further off."""
-    low, high = interval(edge, axis)
-    return bool(edge.value and low and high and max(edge.value - low, high - edge.value) <= tolerance(edge.value, axis))
 
 
 def _in_words(low: float | None, high: float | None) -> str:

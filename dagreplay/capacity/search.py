@@ -27,6 +27,7 @@ _NEAR = 1.25
 _COLLAPSED_BELOW = 0.5
 _ENOUGH_WINDOWS_NEAR, _ENOUGH_RECORDS_NEAR = 12, 150_000
 _FEWEST_WINDOWS_AT_AN_END = 3
+_WINDOWS_IN_A_ROUND = 4
 _VALUES_AROUND_A_PEAK = 12
 
 
@@ -50,6 +51,12 @@ def interval(edge: Edge, axis: Axis) -> tuple[float | None, float | None]:
 def is_precise(edge: Edge, axis: Axis, precision: float = PRECISION) -> bool:
     low, high = interval(edge, axis)
     return bool(edge.value and low and high and high - low <= tolerance(edge.value, axis, precision))
+
+
+def is_settled(edge: Edge, axis: Axis) -> bool:
+    """A search aims at an interval of that width in all, and is content if neither end is further off."""
+    low, high = interval(edge, axis)
+    return bool(edge.value and low and high and max(edge.value - low, high - edge.value) <= tolerance(edge.value, axis))
 
 
 def tolerance(value: float, axis: Axis, precision: float = PRECISION) -> float:
@@ -88,6 +95,8 @@ class Searcher:
                 self._windows[value].append(row)
                 spent += 1 + (row.records or 0)
             edge = find_edge(self._windows, self.wanted_attainment, more_is_lighter=self.axis == "replicas")
+            if 2 * spent > self.budget_requests and is_settled(edge, self.axis):
+                return
             values = self._bracketing(edge) or self._narrowing(edge)
 
     def _bracketing(self, edge: Edge) -> list[float]:
@@ -114,7 +123,7 @@ class Searcher:
         )
 
     def _narrowing(self, edge: Edge) -> list[float]:
-        """More windows on each side of the edge, and at the interval's ends. A far end is ruled out from nearer by."""
+        """More windows, spread evenly from one end of the interval to the other. A far end is ruled out from nearer by."""
         middle = edge.value or edge.peak
         if edge.most == 0 or edge.least == len(edge.values):  # The edge lies beyond what can be tried.
             return [middle] * 2 if len(self._windows[middle]) <= _FEWEST_WINDOWS_AT_AN_END else []
@@ -124,7 +133,15 @@ class Searcher:
             return []
         sides = edge.values[max(0, edge.best - 1) : edge.best + 1]
         near_ends = [self._nearest(min(max(end, min(sides) / _NEAR), max(sides) * _NEAR)) for end in ends]
-        return sorted([*near_ends, sides[0], sides[-1]])
+        between = [
+            self._nearest(math.sqrt(end * side)) for end, side in zip(near_ends, (sides[0], sides[-1]), strict=True)
+        ]
+        planned = Counter({value: len(self._windows.get(value, ())) for value in (*sides, *between, *near_ends)})
+        chosen = []
+        for _ in range(_WINDOWS_IN_A_ROUND):
+            chosen.append(value := min(planned, key=planned.__getitem__))
+            planned[value] += 1
+        return sorted(chosen)
 
     def _has_evidence(self, middle: float, ends: Sequence[float]) -> bool:
         """A few windows can all miss a rare collapse, and would then give a narrow interval in the wrong place."""
