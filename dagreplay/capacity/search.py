@@ -123,7 +123,7 @@ class Searcher:
         )
 
     def _narrowing(self, edge: Edge) -> list[float]:
-        """More windows, spread evenly from one end of the interval to the other. A far end is ruled out from nearer by."""
+        """More windows, spread evenly across the interval. A far end is ruled out from nearer by."""
         middle = edge.value or edge.peak
         if edge.most == 0 or edge.least == len(edge.values):  # The edge lies beyond what can be tried.
             return [middle] * 2 if len(self._windows[middle]) <= _FEWEST_WINDOWS_AT_AN_END else []
@@ -133,9 +133,7 @@ class Searcher:
             return []
         sides = edge.values[max(0, edge.best - 1) : edge.best + 1]
         near_ends = [self._nearest(min(max(end, min(sides) / _NEAR), max(sides) * _NEAR)) for end in ends]
-        between = [
-            self._nearest(math.sqrt(end * side)) for end, side in zip(near_ends, (sides[0], sides[-1]), strict=True)
-        ]
+        between = [self._nearest(math.sqrt(near_ends[at] * sides[at])) for at in (0, -1)]
         planned = Counter({value: len(self._windows.get(value, ())) for value in (*sides, *between, *near_ends)})
         chosen = []
         for _ in range(_WINDOWS_IN_A_ROUND):
