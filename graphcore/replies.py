@@ -19,6 +19,8 @@ def with_repeated_replies(graph: Graph) -> Graph:
     tree = graph.prompts
 
     def marked(first_index: int, play: Play) -> Play:
+        if len(play.requests) == 1:
+            return play
         requests = list(play.requests)
         for row, before in previous_turns(play).items():
             earlier, request = play.requests[before], play.requests[row]
@@ -34,5 +36,7 @@ def with_repeated_replies(graph: Graph) -> Graph:
 
 
 def _shared_blocks(tree: PrefixTree, first: int, second: int) -> int:
+    if tree.leaf[first] == tree.leaf[second]:  # As most turns of a conversation do.
+        return min(tree.depth[first], tree.depth[second])
     pairs = zip(tree.path(first), tree.path(second), strict=False)
     return max((min(ours[2], theirs[2]) for ours, theirs in pairs if ours[0] == theirs[0]), default=0)
