@@ -7,7 +7,7 @@ import attrs
 from graphcore.declaring import declared
 from graphcore.errors import InputError, require_amount, require_amount_or_zero, require_count
 from graphcore.limits import MAX_TIME_NS
-from graphcore.units import NS_PER_S
+from graphcore.units import NS_PER_S, s_to_ns
 from graphcore.window import Window
 from graphcore.wording import option
 
@@ -89,6 +89,11 @@ class ReplayOptions:
         return attrs.evolve(
             self, duration_s=window_s, warmup_s=warmup_s, grace_s=grace_s, awaits_plays=play_time_s is not None
         )
+
+    def window_after(self, primed_ns: int) -> Window:
+        start_ns = primed_ns + s_to_ns(self.warmup_s or 0)
+        end_ns = start_ns + s_to_ns(self.duration_s or 0)
+        return Window(start_ns, end_ns, end_ns + s_to_ns(self.grace_s or 0), self.awaits_plays)
 
     @property
     def cut_off_s(self) -> float | None:

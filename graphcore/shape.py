@@ -1,13 +1,17 @@
 """What a graph allows, whatever the server: its best cache reuse and its shortest duration."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import chain, islice
 
 from graphcore.admission import Admission, Drained, PlaySource
 from graphcore.deadline import timeline
+from graphcore.draws import shuffled, uniforms
 from graphcore.graph import Graph
 from graphcore.prefix_tree import NO_SEGMENT
+
+_STRETCHES, _MOST_REQUESTS_SHUFFLED = 10, 50_000
 
 
 def new_prompt_tokens(graph: Graph, serials: Iterable[int]) -> Iterator[int]:
@@ -43,6 +47,22 @@ def ideal_cache_reuse(graph: Graph, serials: Sequence[int] | None = None, after:
     serials = range(size) if serials is None else serials
     new_tokens = sum(islice(new_prompt_tokens(graph, chain(after, serials)), len(after), None))
     return 1 - new_tokens / sum(requests[serial % size].input_length for serial in serials)
+
+
+def cost_of_shuffling(graph: Graph) -> float:
+    """How many times as many prompt tokens a tenth of the plays computes if drawn at random, and not in a row.
+
+    It is about 1 if plays share nothing, or all share the same. A long trace is judged by its first plays.
+    """
+    firsts, size = graph.first_index, len(graph.requests)
+    plays = min(len(graph.plays), bisect_left(firsts, _MOST_REQUESTS_SHUFFLED))
+
+    def computed_tokens(order: Iterable[int]) -> int:
+        starts = ((place * _STRETCHES // plays * size, number) for place, number in enumerate(order))
+        serials = (range(start + firsts[number], start + firsts[number + 1]) for start, number in starts)
+        return sum(new_prompt_tokens(graph, chain.from_iterable(serials)))  # Each stretch is a copy, so it starts cold.
+
+    return computed_tokens(shuffled(plays, uniforms(0, "shuffling"))) / max(1, computed_tokens(range(plays)))
 
 
 def shortest_duration_ns(graph: Graph, queue: PlaySource) -> int:

@@ -8,7 +8,6 @@ from graphcore.admission import Admission, AdmissionLog, Drained, Lanes, PlaySou
 from graphcore.errors import InputError
 from graphcore.midway import Caught
 from graphcore.options import ReplayOptions
-from graphcore.units import s_to_ns
 from graphcore.window import Window
 from graphcore.wording import option
 
@@ -88,9 +87,7 @@ class SteadyPlays(PlaySource):
 
     def _begin_load(self) -> list[Admission]:
         options = self._options
-        start_ns = self._primed_ns + s_to_ns(options.warmup_s or 0)
-        end_ns = start_ns + s_to_ns(options.duration_s or 0)
-        self.window = Window(start_ns, end_ns, end_ns + s_to_ns(options.grace_s or 0), options.awaits_plays)
+        self.window = options.window_after(self._primed_ns)
         resumed = [
             play.resuming(lane if options.lanes else None, self._primed_ns, self._last_primer)
             for lane, play in enumerate(self._in_progress)

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from dagreplay.capacity.edge import CONFIDENCE, find_edge
+from dagreplay.capacity.edge import CONFIDENCE, Edge, find_edge
 from dagreplay.capacity.options import Axis
 from dagreplay.capacity.reduction import PLAYS_PER_LANE
 from dagreplay.capacity.rows import Bottleneck, PointRow, pooled
-from dagreplay.capacity.search import interval, is_settled
+from dagreplay.capacity.search import IDLE_BELOW_PLAYS, interval, is_settled
 from dagreplay.capacity.sweep_folder import IDLE, StoredPoint, SweepManifest, Values, point_key
 from dagreplay.runs.targets import Targets
+from dagreplay.support.display import format_ms
 from graphcore.wording import counted
 
 _BEST = {
@@ -49,7 +50,7 @@ def answers(points: Sequence[StoredPoint], axis: Axis, targets: Targets, manifes
         if any(point.window is not None for point in ran):
             answer = _searched(given, ran, axis, targets)
         else:
-            answer = _best_of_grid(given, ran, axis, manifest)
+            answer = _best_of_grid(given, ran, axis, targets, manifest)
         doubt = (
             "a point failed" if len(ran) < len(members) else None if manifest.complete else "the sweep is incomplete"
         )
@@ -69,7 +70,9 @@ def more_plays(lanes: int, manifest: SweepManifest) -> str:
     return f"To judge {lanes:,} lanes, use --steady or --repeat {copies}."
 
 
-def _best_of_grid(given: Values, points: list[StoredPoint], axis: Axis, manifest: SweepManifest) -> Answer:
+def _best_of_grid(
+    given: Values, points: list[StoredPoint], axis: Axis, targets: Targets, manifest: SweepManifest
+) -> Answer:
     judged = {point.values[axis]: point.row for point in points if not point.row.underloaded}
     if not judged:
         lanes = min((lanes_of(point, manifest) for point in points), default=None)
@@ -81,7 +84,7 @@ def _best_of_grid(given: Values, points: list[StoredPoint], axis: Axis, manifest
         return Answer(given, None, True, _none_meets(judged, axis))
     best, heavier = in_order[good[-1]], in_order[good[-1] + 1 :]
     missed = [value for value in in_order[: good[-1]] if not judged[value].meets_targets]
-    sentences = [f"{_BEST[axis]}: {best:,}.", *_on_lighter_misses(missed, axis)]
+    sentences = [f"{_BEST[axis]}: {best:,}.", *_on_lighter_misses(missed, axis), *_on_doubts(judged[best], targets)]
     if not heavier and axis != "replicas":
         sentences.append("More may too." + ("" if manifest.find else f" Try --find {axis}."))
     return _with_bottleneck(Answer(given, best, True, " ".join(sentences), monotonic=not missed), heavier, judged, axis)
@@ -98,13 +101,22 @@ def _searched(given: Values, points: list[StoredPoint], axis: Axis, targets: Tar
     if edge is None or edge.value is None:
         if idle and not idle.meets_targets:
             return Answer(given, None, True, _on_idle_miss(idle, targets), reachable=idle.reachable)
-        is_sure = bool(edge and (edge.values[0] == 1 or axis == "replicas") and not edge.most)
-        return Answer(given, None, is_sure, _none_meets(rows, axis) if rows else "No answer.")
+        if edge is None:
+            return Answer(given, None, False, "No answer.")
+        is_sure = not edge.most and _reached_lightest(edge, rows, axis)
+        return _with_bottleneck(Answer(given, None, is_sure, _none_meets(rows, axis)), [edge.peak], rows, axis)
     low, high = interval(edge, axis)
     sentences = [f"{_BEST[axis]}: {edge.value:,}{_in_words(low, high)}.", *_on_lighter_misses(edge.surely_missed, axis)]
+    sentences += _on_doubts(rows[edge.value], targets)
     answer = Answer(given, edge.value, is_settled(edge, axis), " ".join(sentences), low, high)
     answer = attrs.evolve(answer, monotonic=not edge.surely_missed)
     return _with_bottleneck(answer, edge.values[edge.best :], rows, axis)
+
+
+def _reached_lightest(edge: Edge, rows: dict[float, PointRow], axis: Axis) -> bool:
+    if axis == "rate":
+        return (rows[edge.values[0]].mean_plays or 0) < IDLE_BELOW_PLAYS
+    return axis == "replicas" or edge.values[0] == 1
 
 
 def _in_words(low: float | None, high: float | None) -> str:
@@ -129,6 +141,14 @@ def _on_idle_miss(idle: PointRow, targets: Targets) -> str:
 def _on_lighter_misses(missed: Sequence[float], axis: Axis) -> Iterator[str]:
     if missed:
         yield f"NOT MONOTONIC: {axis}={', '.join(map(str, missed))} misses them, though that is the lighter load."
+
+
+def _on_doubts(row: PointRow, targets: Targets) -> Iterator[str]:
+    """About the load that is the answer."""
+    if row.not_steady:
+        yield "It was NOT STEADY there, so a longer --warmup-s or --duration-s may give another answer."
+    if row.ttft_p90_ms and not (targets.ttft_ms or targets.play_time_s):
+        yield f"No target limits queueing, and TTFT p90 is {format_ms(row.ttft_p90_ms)} there. Add --ttft-ms."
 
 
 def _with_bottleneck(answer: Answer, heavier: Sequence[float], rows: dict[float, PointRow], axis: Axis) -> Answer:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from dagreplay.capacity.point import Point
 from dagreplay.capacity.rows import PointRow
-from dagreplay.capacity.search import Searcher
+from dagreplay.capacity.search import IDLE_BELOW_PLAYS, Searcher
 from dagreplay.capacity.sweep_folder import IDLE, Trial, Values
 from graphcore.options import DEFAULT_WINDOW_S
 from sim.config import Batching
@@ -28,6 +28,8 @@ def finding(
         return
     replicas = base.scenario.config.replicas if isinstance(base.scenario.config, Batching) else 1
     play_s = idle.play_time_mean_s or idle.duration_s or 1
+    if axis == "rate":
+        searcher.lowest = min(1, IDLE_BELOW_PLAYS / 2 / play_s)
 
     def plays_at(value: float) -> float:
         load = {"lanes": options.lanes, "rate": options.rate, axis: value}

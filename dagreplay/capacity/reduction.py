@@ -55,7 +55,8 @@ def row_of(
         row.goodput_per_s, row.meets_targets = found["goodput_per_s"], found["met"]
         row.attainment, row.plain_attainment = found["attainment"], found["plain_attainment"]
         requests = found["requests_judged"] + found["requests_omitted"]
-        row.tallies = found["requests_met"], requests, found["plays_met"], found["plays_judged"]
+        met = 0 if found["overloaded"] else found["requests_met"]
+        row.tallies = met, requests, found["plays_met"], found["plays_judged"]
     return row
 
 

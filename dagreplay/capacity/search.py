@@ -20,6 +20,8 @@ Search = Generator[list[tuple[float, int]], list[PointRow], None]
 
 PRECISION = 0.1
 """How wide the interval may be, as a share of the answer."""
+IDLE_BELOW_PLAYS = 0.05
+"""With fewer plays in progress, a lower rate would change nothing."""
 _MOST_REPLICAS = 1024
 _STEPS_IN_A_DOUBLING = 24
 _LANE_STEPS, _RATE_STEPS = 16 * _STEPS_IN_A_DOUBLING, 19 * _STEPS_IN_A_DOUBLING
@@ -74,12 +76,13 @@ class Searcher:
     budget_windows: int = sys.maxsize
     first_stride: float = 2
     """How far the first step from the first guess goes. The steps grow until they double."""
+    lowest: float = 0
     _windows: defaultdict[float, list[PointRow]] = attrs.field(init=False, factory=lambda: defaultdict(list))
     _ladder: list[float] = attrs.field(init=False)
     _has_looked_for_a_peak: bool = attrs.field(init=False, default=False)
 
     def search(self, first_guess: float) -> Search:
-        self._ladder = [value for value in ladder(self.axis) if value <= self.highest]
+        self._ladder = [value for value in ladder(self.axis) if self.lowest <= value <= self.highest]
         values, spent = [self._nearest(first_guess)] * 2, 0
         while spent < self.budget_requests:
             if not (values := values[: self.budget_windows - sum(map(len, self._windows.values()))]):

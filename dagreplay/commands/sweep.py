@@ -86,6 +86,8 @@ def sweep(
     options = loaded.replay_options(attrs.evolve(replay, steady=replay.steady or bool(find)))
     if {"lanes", "rate"} & {*axes, find}:  # A run folder's own load gives way.
         options = attrs.evolve(options, lanes=replay.lanes, rate=replay.rate)
+    if find == "replicas" and not (options.lanes or options.rate or {"lanes", "rate"} & axes.keys()):
+        raise InputError(f"{option('find', find)} needs a load. Add {option('lanes')} or {option('rate')}.")
     base = BasePoint(deployment, options, later, targets, axes)
     grid = base.grid()
     scenarios = [base.point(Trial({**values, **({find: 1} if find else {})})).scenario for values in grid]
@@ -223,7 +225,9 @@ def _manifest(loaded: Trace, base: BasePoint, plan: SweepOptions) -> SweepManife
         targets=as_stored(attrs.asdict(base.targets)),
         vary={key: list(values) for key, values in base.axes.items()},
         find=plan.find,
-        cautions=loaded.cautions(sets_arrivals=sets_load or bool(base.options.lanes or base.options.rate)),
+        cautions=loaded.cautions(
+            sets_arrivals=sets_load or bool(base.options.lanes or base.options.rate), steady=base.options.steady
+        ),
     )
 
 

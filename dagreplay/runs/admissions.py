@@ -8,7 +8,9 @@ from dagreplay.runs.audit import Admitted
 from graphcore.admission import Admission
 from graphcore.copies import prefix_of, renamed_play
 from graphcore.graph import Graph, Play, Request, make_play
+from graphcore.options import ReplayOptions
 from graphcore.prefix_tree import join_trees
+from graphcore.window import Window
 
 
 def malformed(graph: Graph, admissions: Sequence[Admission]) -> Iterator[str]:
@@ -22,6 +24,24 @@ def malformed(graph: Graph, admissions: Sequence[Admission]) -> Iterator[str]:
             and len(part.floors_ns) == (0 if part.primes else len(part.rows))
         ):
             yield f"line {line} names no part of its play"
+
+
+def logged_window(graph: Graph, admissions: Sequence[Admission], replay: ReplayOptions, origin_ns: int) -> Window:
+    """For a run that was killed before it could write its window down."""
+    first = next((admission for admission in admissions if not admission.primes), None)
+    if first is None or any(malformed(graph, [first])):
+        return Window()
+    return replay.window_after(first.due_ns - first.play(graph).lead.not_before_ns if first.part else origin_ns)
+
+
+def whole_play_sizes(graph: Graph, admissions: Sequence[Admission]) -> dict[str, int]:
+    """How many requests each play has that ran from its start, by the id in its records."""
+    plays = ((admission, graph.plays[admission.play_number]) for admission in admissions if not admission.primes)
+    return {
+        prefix_of(graph, admission.copy) + play.id: len(play.requests)
+        for admission, play in plays
+        if admission.part is None or len(admission.part.rows) == len(play.requests)
+    }
 
 
 def admitted(graph: Graph, admission: Admission) -> Admitted:

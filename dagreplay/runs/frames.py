@@ -1,5 +1,6 @@
 """A run's files as polars frames."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import get_args, get_type_hints
 
@@ -54,7 +55,8 @@ def with_metrics(records: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
     )
 
 
-def plays_frame(records: pl.DataFrame) -> pl.DataFrame:
+def plays_frame(records: pl.DataFrame, sizes: Mapping[str, int] | None = None) -> pl.DataFrame:
+    """With `sizes`, a play has a time only if it has that many records."""
     first_rows = records.with_row_index().select(pl.col("index").first().over("play_id"))["index"]
     play_number = first_rows.cast(pl.Int64).to_numpy()
     times_ms = play_times_ms(_timing(records), _has_status(records, "ok"), play_number)[play_number]
@@ -73,4 +75,7 @@ def plays_frame(records: pl.DataFrame) -> pl.DataFrame:
             output_tokens=pl.col("output_length").sum(),
         )
     )
+    if sizes is not None:
+        is_whole = pl.Series([sizes.get(play_id) for play_id in plays["play_id"]], dtype=pl.Int64) == plays["requests"]
+        plays = plays.with_columns(pl.when(is_whole).then("play_time_ms"))
     return plays.sort("start_s", "play_id", nulls_last=True)

@@ -16,7 +16,7 @@ from dagreplay.runs.results import (
     UserSpeed,
 )
 from dagreplay.runs.scope import Scope, admitted_plays, any_in_play, busy_scope, judged_scope, play_ends_ns, whole_scope
-from dagreplay.runs.steadiness import steadiness
+from dagreplay.runs.steadiness import is_overloaded, steadiness
 from dagreplay.runs.tally import PROMPT_PARTS, Tally
 from dagreplay.runs.targets import Targets
 from graphcore.options import Ending, ReplayOptions
@@ -185,7 +185,13 @@ def metrics(
         "no_cached_count": ok & ~reported,
     }
     earlier = tally.serials[column["start_perf_ns"] < scope.from_ns].tolist()
-    judged = judged_scope(tally, origin_ns, replay.lanes, ending) if targets else None
+    attained = None
+    if targets:
+        judged, overloaded = (
+            judged_scope(tally, origin_ns, replay.lanes, ending),
+            is_overloaded(tally, scope, replay.rate),
+        )
+        attained = attainment(tally, measured, per_play_ms(tally), targets, judged, ending, overloaded=overloaded)
     return {
         **throughput(tally, scope),
         "all_lanes_busy": throughput(tally, busy) if busy else None,
@@ -212,5 +218,5 @@ def metrics(
         "preemptions": totals.get("preemptions"),
         "replica_balance": _replica_balance(tally, sent, replicas),
         "steady": steadiness(tally, scope, origin_ns, replay, ending) if tally.is_steady else None,
-        "targets": attainment(tally, measured, per_play_ms(tally), targets, judged, ending) if judged else None,
+        "targets": attained,
     }

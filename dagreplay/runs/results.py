@@ -78,6 +78,8 @@ class Attainment(TypedDict):
     """Of those judged, how many missed only because a figure could not be measured."""
     plays_met: int | None
     plays_judged: int | None
+    overloaded: bool
+    """A steady rate brought more plays than the server finished, so the attainment is 0."""
 
 
 class Metrics(Throughput):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import msgspec
 
 from dagreplay.runs import format_1
-from dagreplay.runs.admissions import graph_as_admitted, play_as_admitted
+from dagreplay.runs.admissions import graph_as_admitted, logged_window, play_as_admitted, whole_play_sizes
 from dagreplay.runs.integrity import damage, results_crc32
 from dagreplay.runs.layout import (
     ADMISSIONS,
@@ -67,7 +67,9 @@ class Run(Displayable):
         else:
             records = self.read_records()
             self._repeats = len(records) - len({record.request_id for record in records})
-            self.manifest = concluded(stored, self._tally(records), Ending(), complete=False)
+            replay, origin_ns = stored.replay, stored.origin_perf_ns
+            window = logged_window(self.graph, self.admissions, replay, origin_ns) if replay.steady else None
+            self.manifest = concluded(stored, self._tally(records), Ending(window=window), complete=False)
 
     def damage(self, records: list[Record] | None = None) -> Iterator[str]:
         """What shows that the folder is not as the run left it. Given its records, every figure is recomputed."""
@@ -159,10 +161,13 @@ class Run(Displayable):
 
     @cached_property
     def plays(self) -> "pl.DataFrame":
-        """A row for each play."""
+        """A row for each play. Only one that ran from its start to its end has a `play_time_ms`."""
         from dagreplay.runs.frames import plays_frame
 
-        return plays_frame(self.records)
+        records = self.records
+        return plays_frame(
+            records, whole_play_sizes(self.graph, self.admissions) if self._stored.replay.steady else None
+        )
 
     @cached_property
     def replicas(self) -> "pl.DataFrame":

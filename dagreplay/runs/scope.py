@@ -49,14 +49,9 @@ def whole_scope(tally: Tally, origin_ns: int, ending: Ending) -> Scope:
     """All of a finite run, or the window of a steady one, as far as the run came."""
     column, window = tally.columns, ending.window
     end_ns = np.fmax.reduce(column["end_perf_ns"], initial=ending.cut_off.at_perf_ns if ending.cut_off else origin_ns)
-    if not tally.is_steady:
+    if not (tally.is_steady and window):
         return Scope(origin_ns, end_ns, tally.measured, tally.measured_plays)
-    if window:
-        from_ns, until_ns = min(window.start_ns, end_ns), min(window.end_ns, end_ns)
-    else:  # The run was killed, so only its records tell.
-        starts_ns = column["start_perf_ns"][tally.measured]
-        from_ns = np.fmin.reduce(starts_ns, initial=end_ns)
-        until_ns = np.fmax.reduce(starts_ns, initial=from_ns)
+    from_ns, until_ns = min(window.start_ns, end_ns), min(window.end_ns, end_ns)
     return Scope(from_ns, until_ns, tally.measured, tally.measured_plays, opens_the_run=False)
 
 

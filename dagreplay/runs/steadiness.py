@@ -17,6 +17,7 @@ _LARGE_SHARE, _LARGE_REUSE_CHANGE = 0.2, 0.05
 _STANDARD_ERRORS = 3
 _SLICES = 10
 _GROWTH, _LEAST_GROWTH_REQUESTS = 1.5, 3
+_LEFT_BEHIND_SHARE = 0.03
 
 
 def steadiness(tally: Tally, scope: Scope, origin_ns: int, replay: ReplayOptions, ending: Ending) -> Steadiness:
@@ -34,7 +35,7 @@ def steadiness(tally: Tally, scope: Scope, origin_ns: int, replay: ReplayOptions
         mean_in_flight=_mean_at_once(scope, column["start_perf_ns"], column["end_perf_ns"]),
         mean_prompt_tokens=None if np.isnan(prompts).all() else float(np.nanmean(prompts)),
         halves_differ=_differences(tally, scope),
-        growing_queue=_growing_queue(tally, scope),
+        growing_queue=_growing_queue(tally, scope, replay.rate),
         expected_requests_per_s=_other_load(tally, scope, replay.rate),
     )
 
@@ -82,15 +83,29 @@ def _differences(tally: Tally, scope: Scope) -> dict[str, list[float]]:
     return found
 
 
-def _growing_queue(tally: Tally, scope: Scope) -> list[float] | None:
+def _waiting_by_quarter(tally: Tally, scope: Scope) -> list[float]:
     column, edges_ns = tally.columns, np.linspace(scope.from_ns, scope.until_ns, 5)
     served_ns = np.fmin(column["first_token_perf_ns"], column["end_perf_ns"])
-    waiting = [
+    return [
         _mean_at_once(attrs.evolve(scope, from_ns=from_ns, until_ns=until_ns), column["start_perf_ns"], served_ns) or 0
         for from_ns, until_ns in pairwise(edges_ns)
     ]
+
+
+def _growing_queue(tally: Tally, scope: Scope, rate: float | None) -> list[float] | None:
+    waiting = _waiting_by_quarter(tally, scope)
     has_grown = waiting[-1] > max(_GROWTH * waiting[0], waiting[0] + _LEAST_GROWTH_REQUESTS)
-    return waiting if has_grown and waiting == sorted(waiting) else None
+    return waiting if (has_grown and waiting == sorted(waiting)) or is_overloaded(tally, scope, rate) else None
+
+
+def is_overloaded(tally: Tally, scope: Scope, rate: float | None) -> bool:
+    """Whether a steady rate left a real share of its plays behind in the queue, and more than chance would."""
+    if not (tally.is_steady and rate):
+        return False
+    waiting = _waiting_by_quarter(tally, scope)
+    arrived = rate * scope.duration_s * 3 / 4  # From the middle of the first quarter to that of the last.
+    chance = _STANDARD_ERRORS * max(waiting[0] + waiting[-1], 1) ** 0.5
+    return waiting == sorted(waiting) and waiting[-1] - waiting[0] > max(_LEFT_BEHIND_SHARE * arrived, chance)
 
 
 def _other_load(tally: Tally, scope: Scope, rate: float | None) -> float | None:

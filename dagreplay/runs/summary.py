@@ -173,7 +173,7 @@ class Summary(Displayable):
         if (attained := measured["targets"]) and attained["requests_unknown"]:
             unknown = counted(attained["requests_unknown"], "request")
             yield f"The attainment is a lower bound: it counts {unknown} that could not be timed as misses."
-        if attained and attained["plays_judged"] == 0:
+        if attained and attained["plays_judged"] == 0 and self.manifest.outcome != "cut_off":
             yield "No play started early enough to be judged, which counts as a miss. Use a longer --duration-s."
         for gap, count in measured["unmeasured"].items():
             if count and (gap != "no_cached_count" or self.manifest.mode == "live"):
@@ -200,10 +200,12 @@ class Summary(Displayable):
 
 def _shares(attained: Attainment) -> str:
     share, omitted = format_share(attained["attainment"]), round(attained["requests_omitted"])
+    plain = format_share(attained["plain_attainment"])
+    if attained["overloaded"]:
+        return f"{share} in the long run, since the queue grows without end; {plain} so far"
     if not omitted:
         return share
-    plain = format_share(attained["plain_attainment"])
-    return f"{share}, or {plain} without the {counted(omitted, 'request')} that slow replies held back"
+    return f"{share}, or {plain} without the {counted(omitted, 'request')} that slow replies or refusals held back"
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -128,7 +128,11 @@ class SteadyTally(Tally):
         )
         self.lead_index = self.first_index.copy()  # For a play that was caught after its lead.
         self.lead_index[self.play_number[is_lead]] = np.flatnonzero(is_lead)
-        self.measured_plays = (is_lead & self.measured)[self.lead_index]
+        # A killed run has no record of what was left, so its unfinished plays would seem to have ended.
+        sizes = np.diff(self.graph.first_index)[number[self.first_index]]
+        was_cut_off = np.bincount(self.play_number, self.has_status("cancelled")) > 0
+        is_accounted_for = was_cut_off | (np.bincount(self.play_number) == sizes)
+        self.measured_plays = (is_lead & self.measured)[self.lead_index] & is_accounted_for
         self.child_number = np.where(child < 0, -1, copy * len(self.graph.parent_sessions) + child)
         self.joins = self.joins[index]
 

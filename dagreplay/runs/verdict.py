@@ -6,7 +6,7 @@ import numpy as np
 
 from dagreplay.runs.layout import Manifest, Opening, Outcome
 from dagreplay.runs.metrics import counts, metrics
-from dagreplay.runs.results import Counts, Metrics
+from dagreplay.runs.results import Attainment, Counts, Metrics
 from dagreplay.runs.scope import admitted_plays
 from dagreplay.runs.tally import Tally
 from dagreplay.support.display import format_ns, format_share
@@ -30,7 +30,7 @@ def concluded(opening: Opening, tally: Tally, ending: Ending, *, complete: bool)
         metrics=measured,
         outcome=outcome,
         verdict=verdict,
-        exit_code=int(outcome in ("missed", "failed", "incomplete")),
+        exit_code=int(outcome in ("missed", "failed", "incomplete") or _measured_nothing(measured)),
     )
 
 
@@ -47,6 +47,18 @@ def failures(totals: Counts, *, loose_lengths: bool = False) -> list[str]:
     if not (found or totals["ok"]) and (in_flight := totals["cancellations"] - totals["never_sent"]):
         found.append(f"{in_flight:,} sent, and none completed")
     return found
+
+
+def _measured_nothing(measured: Metrics) -> bool:
+    return bool((steady := measured["steady"]) and not steady["measured"])
+
+
+def _why_missed(attained: Attainment) -> str:
+    if attained["overloaded"]:
+        return "the server cannot keep up with this rate"
+    if not attained["requests_judged"] or attained["plays_judged"] == 0:
+        return f"no {'play' if attained['requests_judged'] else 'request'} could be judged"
+    return f"{format_share(attained['attainment'])} met them"
 
 
 def _judged(
@@ -66,12 +78,16 @@ def _judged(
         found.append(f"{sent:,} sent in the window, and none completed" if sent else "nothing started in the window")
     if found:
         return "failed", f"FAILED ({', '.join(found)})" + (f"; {stall}" if stall else "")
+    if ending.cut_off and _measured_nothing(measured):
+        return "cut_off", f"CUT OFF ({ending.cut_off.reason}) before anything was measured: no failure, none early"
     if attained and not attained["met"]:
-        share = f"{format_share(attained['attainment'])} met them"
-        return "missed", f"MISSED THE TARGETS ({opening.targets}): {share}" + (f"; {stall}" if stall else "")
+        why = _why_missed(attained)
+        return "missed", f"MISSED THE TARGETS ({opening.targets}): {why}" + (f"; {stall}" if stall else "")
     if stall:
         return "stalled", f"STALLED: {stall}, so the load was not the trace's; no failure, none early"
     met = "; the targets are met" if attained else ""
+    if steady and (steady["growing_queue"] or steady["halves_differ"]):
+        met += "; but the window was NOT STEADY"
     if steady and reached_its_end and not steady["unfinished"]:
         return "ok", f"OK: the window was measured, with no failure and none early{met}"
     if ending.cut_off:

@@ -41,7 +41,8 @@ class Verification(Displayable):
             return f"BREACH in {self.folder}"
         if self.complete:
             return f"VERIFIED: {self.requests:,} requests recorded once, every deadline recomputed, none early"
-        return f"INCOMPLETE: {self.records:,} of {self.requests:,} records, with no breach among them"
+        of_all = f" of {self.requests:,}" * (self.requests != self.records)
+        return f"INCOMPLETE: {self.records:,}{of_all} records, with no breach among them"
 
     def __bool__(self) -> bool:
         return self.complete and not self.breaches

@@ -26,7 +26,8 @@ def window_facts(manifest: Manifest, steady: Steadiness) -> list[tuple[str, str]
 
 def window_doubts(manifest: Manifest, steady: Steadiness) -> Iterator[str]:
     if manifest.cut_off and not manifest.cut_off.planned:
-        yield f"Cut off: {manifest.cut_off.reason}. The figures cover the part of the window that was reached."
+        if steady["measured"]:
+            yield f"Cut off: {manifest.cut_off.reason}. The figures cover the part of the window that was reached."
     elif unfinished := steady["unfinished"]:
         grace = format_duration(manifest.replay.grace_s)
         yield f"{counted(unfinished, 'measured request')} had not ended {grace} after the window (--grace-s)."

@@ -104,7 +104,7 @@ class RunWriter(RecordBuffer):
             options=as_stored({**self._trace.options(), **attrs.asdict(replay), **options}),
             server=as_stored(server),
             notes=[*self._trace.notes, *notes],
-            cautions=self._trace.cautions(sets_arrivals=bool(replay.lanes or replay.rate)),
+            cautions=self._trace.cautions(sets_arrivals=bool(replay.lanes or replay.rate), steady=replay.steady),
         )
         self._write_manifest(self._opening)
 

@@ -18,8 +18,15 @@ from graphcore.declaring import stored_as
 from graphcore.errors import InputError, UnreplayableBranchError
 from graphcore.graph import Graph
 from graphcore.options import ReplayOptions
+from graphcore.shape import cost_of_shuffling
 from graphcore.transforms import TraceOptions, apply_options, combined
 from graphcore.wording import counted
+
+_SHUFFLING_MATTERS_FROM = 1.05
+_SHUFFLING_CAUTION = (
+    "These plays share prompts with their neighbours in the trace. A steady run shuffles them, so it understates "
+    "cache reuse and capacity. A finite run keeps their order, and --time-scale or --rate sets its load."
+)
 
 
 @attrs.frozen(repr=False)
@@ -72,8 +79,10 @@ class Trace:
         kept = {name: getattr(own, name) for name in names if getattr(given, name) is None}
         return attrs.evolve(given, steady=given.steady or own.steady, **kept)
 
-    def cautions(self, *, sets_arrivals: bool) -> list[str]:
+    def cautions(self, *, sets_arrivals: bool, steady: bool = False) -> list[str]:
         """What the summary of a replay should open with."""
+        if steady and cost_of_shuffling(self.graph) > _SHUFFLING_MATTERS_FROM:
+            return [_SHUFFLING_CAUTION, *self.doubts]
         plays = () if self.was_measured or sets_arrivals else self.graph.plays
         if len(plays) < 2 or any(play.lead.not_before_ns != plays[0].lead.not_before_ns for play in plays):
             return list(self.doubts)

@@ -1,13 +1,22 @@
 import random
 from contextlib import suppress
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
 
 import dagreplay
+from dagreplay.capacity.answers import answers
 from dagreplay.capacity.edge import find_edge
+from dagreplay.capacity.finding import finding
+from dagreplay.capacity.point import Point
 from dagreplay.capacity.rows import PointRow
 from dagreplay.capacity.search import Searcher, interval
+from dagreplay.capacity.sweep_folder import StoredPoint
+from dagreplay.runs.targets import Targets
+from dagreplay.server_files.loading import load_scenario
+from graphcore.options import ReplayOptions
+from graphcore.transforms import TraceOptions
 from tests.support.traces import synthetic
 
 ONE_AT_A_TIME = {"max_sequences": 1, "step": {"base_ms": 10}}
@@ -61,7 +70,7 @@ def test_a_lighter_load_that_misses_is_flagged():
 
 
 def test_a_search_finds_the_most_lanes_the_fewest_replicas_and_the_highest_rate(closed_loop):
-    options = {"server": ONE_AT_A_TIME}
+    options = {"server": ONE_AT_A_TIME, "warmup_s": 0.3, "grace_s": 0.3, "jobs": 1}  # It settles within a few turns.
     lanes = dagreplay.sweep(closed_loop, "lanes", find="lanes", ttft_ms=75, **options)
     (most,) = lanes.answers
     assert (most.value, most.low, most.high, most.settled, most.bottleneck) == (7, 7, 7, True, "prefill")
@@ -72,7 +81,7 @@ def test_a_search_finds_the_most_lanes_the_fewest_replicas_and_the_highest_rate(
     assert fewest.value == 4
     # With one turn it is an M/D/1 queue, in which nine in ten wait no longer than two turns at a load of 0.589.
     single = synthetic("chains --plays 4 --turns 1 --output-tokens 1", "single.jsonl")
-    (highest,) = dagreplay.sweep(single, find="rate", ttft_ms=30, budget_requests=120_000, **options).answers
+    (highest,) = dagreplay.sweep(single, find="rate", ttft_ms=30, budget_requests=36_000, **options).answers
     assert highest.value == pytest.approx(58.9, rel=0.06)
 
 
@@ -82,6 +91,36 @@ def test_where_an_idle_server_misses_the_answer_is_the_targets_that_it_would_mee
     assert (result.code, "even an idle server misses" in " ".join(result.out.split())) == (1, True)
     (answer,) = dagreplay.load_sweep("none").answers
     assert (answer.value, answer.reachable) == (None, {"ttft_ms": 12})
+
+
+def test_an_answer_says_when_no_target_limits_queueing(closed_loop):
+    options = {"steady": True, "duration_s": 1, "server": ONE_AT_A_TIME, "jobs": 1}
+    (answer,) = dagreplay.sweep(closed_loop, vary={"lanes": [20]}, itl_ms=20, **options).answers
+    assert "No target limits queueing, and TTFT p90 is 200 ms" in answer.text
+
+
+def test_a_search_for_a_rate_stops_halving_once_the_server_is_idle():
+    """The idle run just meets the targets, and every steady load just misses them. A play takes 10 s."""
+    targets, points = Targets(ttft_ms=1), []
+    base = Point(load_scenario("fixed"), ReplayOptions(steady=True), TraceOptions(), targets)
+    search = finding({}, base, Searcher("rate", 0.9, 10**6))
+    next(search)
+    asked = search.send([PointRow(status="ok", meets_targets=True, play_time_mean_s=10, requests_per_s=1)])
+    with suppress(StopIteration):
+        while True:
+            rows = [
+                PointRow(status="ok", tallies=(89, 100, None, None), mean_plays=10 * t.values["rate"]) for t in asked
+            ]
+            points += (StoredPoint(t.values, t.window, row=found) for t, found in zip(asked, rows, strict=True))
+            asked = search.send(rows)
+    (answer,) = answers(points, "rate", targets, SimpleNamespace(mode="sim", complete=True))
+    assert (answer.value, answer.settled) == (None, True)
+    assert 0.002 < min(point.values["rate"] for point in points) < 0.005
+
+
+def test_a_search_for_replicas_asks_for_a_load(closed_loop):
+    with pytest.raises(dagreplay.InputError, match=r"find.*replicas.* needs a load"):
+        dagreplay.sweep(closed_loop, find="replicas", ttft_ms=10)
 
 
 def test_a_search_that_runs_out_of_budget_says_so(closed_loop):
@@ -98,8 +137,8 @@ def test_a_search_that_met_a_failure_is_not_settled(closed_loop):
 
 
 def test_a_search_resumes_and_gives_the_same_table_on_any_number_of_cores(closed_loop, caplog):
-    options = {"find": "lanes", "ttft_ms": 35, "server": ONE_AT_A_TIME}
-    dagreplay.sweep(closed_loop, "resumed", budget_requests=5000, jobs=1, **options)
+    options = {"find": "lanes", "ttft_ms": 35, "server": ONE_AT_A_TIME, "warmup_s": 0.1}
+    dagreplay.sweep(closed_loop, "resumed", budget_requests=2500, jobs=1, **options)
     assert (
         dagreplay.sweep(closed_loop, "resumed", jobs=1, **options).rows == dagreplay.sweep(closed_loop, **options).rows
     )

@@ -76,3 +76,26 @@ def test_an_interrupt_or_a_dead_worker_leaves_a_folder_that_verifies(trace, vict
     assert dagreplay.verify("run").breaches == []
     assert all(record["phase"] for record in read_lines("run/records.jsonl"))
     assert (dagreplay.load_run("run").metrics["duration_s"] == 2) == (victim == "worker")
+
+
+def test_the_time_that_a_lane_backs_off_counts_as_the_requests_that_it_would_have_sent():
+    with referee("--ttft-ms", 20, "--fault", "5~a=http429") as server:
+        options = {"warmup_s": 0, "duration_s": 0.8, "ttft_ms": 10_000, "attainment": 0.7}
+        run = dagreplay.run(write_trace(row("a")), url=server.url, steady=True, lanes=1, **options)
+    attained = run.metrics["targets"]
+    served_s = run.records.filter(status="error")["end_s"].item()
+    assert (attained["requests_met"], attained["requests_judged"], attained["met"]) == (5, 6, False)
+    assert attained["attainment"] == pytest.approx(served_s / 0.8, abs=0.1)
+
+
+@linux_only
+@pytest.mark.parametrize(("warmup_s", "verdict"), [(60, "before anything was measured"), (0, "the targets are met")])
+def test_an_interrupt_is_not_blamed_on_the_server(warmup_s, verdict):
+    trace = synthetic("chains --plays 2 --turns 5 --delay-ms 0 --output-tokens 2")
+    with referee("--ttft-ms", 20, "--itl-ms", 5) as server:
+        options = "--steady", "--lanes", 4, "--warmup-s", warmup_s, "--ttft-ms", 1000, "--attainment", 1
+        with started("run", trace, "--out", "run", "--url", server.url, *options) as process:
+            wait_until(lambda: line_count("run/records.jsonl") > 250)
+            process.send_signal(signal.SIGINT)
+            assert process.wait() == 130
+    assert verdict in dagreplay.load_run("run").manifest.verdict

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 import dagreplay
+from dagreplay.runs.layout import Opening
 from tests.support.steady_oracle import judge_steady_folder
 from tests.support.traces import FIXTURE, edge, read_lines, row, synthetic, write_lines, write_trace
 
@@ -169,9 +170,53 @@ def test_a_queue_that_keeps_growing_and_halves_that_disagree_are_named():
 
     drifting = dagreplay.simulate(trace, server=slowing, steady=True, lanes=1, warmup_s=0, duration_s=2)
     assert drifting.metrics["steady"]["halves_differ"]["latency_ms"] == [10, 20]
+    assert "NOT STEADY" in drifting.manifest.verdict
     assert "NOT STEADY" not in repr(
         dagreplay.simulate(trace, server=ONE_AT_A_TIME, steady=True, rate=50, duration_s=60)
     )
+
+
+def test_a_rate_that_the_server_cannot_keep_up_with_misses_even_targets_that_ignore_the_queue():
+    trace = write_trace(row("a", output=2))
+    options = {"server": ONE_AT_A_TIME | {"async_scheduling": False}, "steady": True, "duration_s": 20, "itl_ms": 20}
+    kept_up, behind = (dagreplay.simulate(trace, rate=rate, **options) for rate in (40, 60))  # It serves 50.
+    assert (kept_up.exit_code, behind.exit_code, behind.metrics["targets"]["plain_attainment"]) == (0, 1, 1)
+    assert "cannot keep up with this rate" in behind.manifest.verdict
+    assert [p["attainment"] for p in dagreplay.sweep(trace, vary={"rate": [40, 60]}, jobs=1, **options).rows] == [1, 0]
+
+
+def test_a_trace_whose_neighbours_share_prompts_is_warned_that_shuffling_loses_that():
+    def cautions(shared_by, **load):
+        trace = write_trace(*(row(f"r{n:03}", play=f"p{n:03}", ids=(n // shared_by, 1000 + n)) for n in range(100)))
+        return " ".join(dagreplay.simulate(trace, server=TEN_MS, lanes=1, duration_s=0.1, **load).manifest.cautions)
+
+    assert "understates cache reuse" in cautions(4, steady=True)
+    assert cautions(4) == cautions(1, steady=True) == cautions(100, steady=True) == ""
+
+
+def test_explain_covers_the_window_and_only_a_whole_play_has_a_time():
+    trace = write_trace(*chain("a", 10, 90))
+    run = dagreplay.simulate(trace, server=TEN_MS, steady=True, lanes=3, warmup_s=5, duration_s=2)
+    spent = dagreplay.explain(run).facts
+    assert spent["parts_ns"]["prefill"] == run.metrics["steady"]["measured"] * 10**7
+    assert spent["duration_ns"] == sum(spent["parts_ns"].values()) == pytest.approx(3 * 2e9, rel=0.05)
+    assert set(run.plays["play_time_ms"]) == {910, None}
+
+
+def test_a_killed_run_keeps_its_window_and_times_no_play_that_it_left_unfinished():
+    trace = write_trace(*chain("a", 10, 90))
+    whole = dagreplay.simulate(trace, "run", server=TEN_MS, steady=True, lanes=3, warmup_s=1, duration_s=9)
+    manifest = json.loads(Path("run/run.json").read_bytes())
+    opening = {name: manifest[name] for name in Opening.__struct_fields__} | {"complete": False}
+    Path("run/run.json").write_text(json.dumps(opening))
+    records = read_lines("run/records.jsonl")
+    write_lines("run/records.jsonl", records[: len(records) // 2])
+    killed = dagreplay.load_run("run")
+    assert (killed.manifest.window, killed.metrics["steady"]["priming_s"]) == (whole.manifest.window, 0.01)
+    assert (killed.metrics["play_time_ms"]["mean"], set(killed.plays["play_time_ms"])) == (910, {910, None})
+    assert dagreplay.verify("run").breaches == []
+    write_lines("run/records.jsonl", []), write_lines("run/admissions.jsonl", [])
+    assert "INCOMPLETE" in repr(dagreplay.load_run("run"))
 
 
 def test_a_rate_on_a_finite_trace_starts_each_play_once_at_poisson_times():
