@@ -219,8 +219,6 @@ class Engine:
         if slot.after_completion:
             self._count_down(slot.after_completion)
         self._close_if_drained(owner)
-        if now_ns >= self._next_look_ns:
-            self._look_at_window(now_ns)
 
     def cut_off(self, now_ns: int, reason: str, *, planned: bool = False) -> None:
         """Cancel all that is left. The driver then drops what it has in flight."""
@@ -247,7 +245,10 @@ class Engine:
         self.unclosed_plays, self._next_look_ns = 0, NEVER_NS
 
     def _look_at_window(self, now_ns: int) -> None:
-        """Ends a steady run once all that started in its window has ended, or its grace has passed."""
+        """Ends a steady run once all that started in its window has ended, or its grace has passed.
+
+        Only `take` calls it. During a notice, a server may be halfway through ending several requests.
+        """
         window = self._window
         assert window
         if self._awaited is None:

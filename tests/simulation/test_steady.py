@@ -219,6 +219,14 @@ def test_a_killed_run_keeps_its_window_and_times_no_play_that_it_left_unfinished
     assert "INCOMPLETE" in repr(dagreplay.load_run("run"))
 
 
+def test_requests_that_end_in_the_same_step_as_the_last_measured_one_are_not_cancelled():
+    trace = write_trace(row("a", play="a", output=2), row("b", play="b", output=6))
+    for seed in range(4):
+        load = {"steady": True, "lanes": 6, "duration_s": 0.1, "seed": seed}
+        run = dagreplay.simulate(trace, server={"step": {"base_ms": 10}}, **load)
+        assert (dagreplay.verify(run).breaches, run.counts["rejected_notices"]) == ([], 0)
+
+
 def test_a_rate_on_a_finite_trace_starts_each_play_once_at_poisson_times():
     trace = synthetic("chains --plays 2000 --turns 1")
     run = dagreplay.simulate(trace, server=TEN_MS, rate=50)
