@@ -12,6 +12,7 @@ from .commands.estimate import estimate as estimate
 from .commands.generate import generate as generate
 from .commands.import_run import import_run as import_run
 from .commands.inspect import inspect as inspect
+from .commands.plan import plan as plan
 from .commands.presets import presets as presets
 from .commands.run import run as run
 from .commands.simulate import simulate as simulate
@@ -19,6 +20,8 @@ from .commands.sweep import sweep as sweep
 from .hardware.result import Estimate as Estimate
 from .journal.framework_api import Dependency as Dependency
 from .journal.framework_api import Journal as Journal
+from .planning.result import Plan as Plan
+from .planning.result import load_plan as load_plan
 from .proxy.server import record as record
 from .reporting.exports import export as export
 from .reporting.page import report as report

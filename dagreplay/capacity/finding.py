@@ -40,7 +40,9 @@ def finding(
         searcher.highest = min(searcher.highest, max(16, _MOST_REPLICAS_FOR_A_PLAY * plays_at(1)))
     else:
         guess = replicas * _PLAYS_FOR_A_REPLICA / plays_at(1)
-    yield from _windows(given, searcher, first_guess or guess, lambda value: _window_s(base, idle, plays_at(value)))
+    yield from _windows(
+        given, searcher, first_guess or guess, lambda value: usual_window_s(base, idle, plays_at(value))
+    )
 
 
 def measuring(
@@ -64,7 +66,7 @@ def _windows(
             asked = search.send((yield trials))
 
 
-def _window_s(base: Point, idle: PointRow, plays: float) -> float:
+def usual_window_s(base: Point, idle: PointRow, plays: float) -> float:
     """At a light load, long enough for whole passes of the trace.
 
     A few huge prompts cause most misses. A short window has them by luck, and a pass has each exactly once.

@@ -30,10 +30,11 @@ _COMMANDS = {
         "verify": ("results", "Recompute a run's deadlines and drain from its records."),
         "explain": ("results", "Say where the time of a run, a play or a request went."),
         "compare": ("results", "Compare two runs, or a frozen replay with its recording."),
-        "report": ("results", "Write one HTML page for a run, several runs or a sweep."),
+        "report": ("results", "Write one HTML page for a run, several runs, a sweep or a plan."),
         "export": ("results", "Write a run as Parquet, CSV, a Perfetto trace or AIPerf's files."),
     },
     "Planning": {
+        "plan": ("hardware", "Find which GPUs carry a load, how many, in what layout and at what cost."),
         "sweep": ("planning", "Try a grid of scenarios, or search for the capacity: simulated or live."),
         "estimate": ("planning", "Estimate a server file for a model on a type of GPU."),
         "calibrate": ("planning", "Fit a server file's step times to a run."),

@@ -62,7 +62,7 @@ def compare(
 
 
 def report(
-    folder: Annotated[Path, Parameter(name="DIR", help="A run folder or a sweep folder.")],
+    folder: Annotated[Path, Parameter(name="DIR", help="The folder of a run, a sweep or a plan.")],
     /,
     *others: Annotated[Path, Parameter(name="OTHER", help="Any number of runs, to compare with the first.")],
     out: Annotated[Path | None, Parameter(help="The page to write. By default, it goes into the last folder.")] = None,

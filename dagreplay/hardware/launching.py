@@ -1,5 +1,6 @@
 """From an estimated server back to the commands that start it."""
 
+import json
 import shlex
 from math import ceil
 from typing import Literal, TypeAlias
@@ -17,7 +18,8 @@ def launch_commands(config: Batching) -> dict[Role, str]:
     """For each pool, what starts one copy of the model: a replica, or the `dp` replicas that share their experts.
 
     A command states every limit, since the engines' defaults change from release to release. It leaves out the
-    router, which is another program, and speculation, which needs a draft model.
+    router, which is another program, and speculation, which needs a draft model. Behind Dynamo's router, an engine
+    starts as one of Dynamo's workers.
     """
     pools: dict[Role, Pool] = {"prefill": config.prefill, "decode": config} if config.prefill else {"server": config}
     return {role: _command(pool, role) for role, pool in pools.items()}
@@ -27,11 +29,17 @@ def _command(pool: Pool, role: Role) -> str:
     deployment = pool.deployment
     if not (deployment.model and deployment.engine and deployment.gpus):
         raise InputError("The server does not say its deployment.model, deployment.engine and deployment.gpus.")
-    program, flags_of = {
+    alone = {
         "vllm": ("vllm serve", _vllm),
         "sglang": ("python -m sglang.launch_server --model-path", _sglang),
         "trtllm": ("trtllm-serve", _trtllm),
-    }[deployment.engine]
+    }
+    under_dynamo = {
+        "vllm": ("python -m dynamo.vllm --model", _dynamo_vllm),
+        "sglang": ("python -m dynamo.sglang --model-path", _dynamo_sglang),
+        "trtllm": ("python -m dynamo.trtllm --model", _dynamo_trtllm),
+    }
+    program, flags_of = (under_dynamo if pool.router == "dynamo-kv" else alone)[deployment.engine]
     words = _checkpoint(deployment.model, deployment)
     for flag, value in flags_of(pool, deployment.gpus, role).items():
         for one in value if isinstance(value, list) else [value]:
@@ -108,4 +116,40 @@ def _trtllm(pool: Pool, tp: int, role: Role) -> Flags:
             pool.host_blocks and f"kv_cache_config.host_cache_size={_host_bytes(pool) // tp}",
             role != "server" and "cache_transceiver_config.backend=DEFAULT",
         ],
+    }
+
+
+def _dynamo_vllm(pool: Pool, tp: int, role: Role) -> Flags:
+    return _vllm(pool, tp, role) | {
+        "--disaggregation-mode": role != "server" and role,
+        "--kv-events-config": role != "decode" and '{"publisher":"zmq","enable_kv_cache_events":true}',
+    }
+
+
+def _dynamo_sglang(pool: Pool, tp: int, role: Role) -> Flags:
+    return _sglang(pool, tp, role) | {
+        "--disaggregation-transfer-backend": role != "server" and "nixl",
+        "--kv-events-config": role != "decode" and '{"publisher":"zmq"}',
+    }
+
+
+def _dynamo_trtllm(pool: Pool, tp: int, role: Role) -> Flags:
+    deployment = pool.deployment
+    cache = {"dtype": deployment.kv_precision == "fp8" and "fp8", "host_cache_size": _host_bytes(pool) // tp}
+    engine = {
+        "enable_chunked_prefill": True,
+        "kv_cache_config": {key: value for key, value in cache.items() if value},
+        "cache_transceiver_config": role != "server" and {"backend": "DEFAULT"},
+    }
+    return {
+        "--tensor-parallel-size": tp * deployment.dp,
+        "--enable-attention-dp": deployment.dp > 1,
+        "--expert-parallel-size": deployment.ep > 1 and deployment.ep,
+        "--free-gpu-memory-fraction": deployment.memory_fraction,
+        "--max-seq-len": _context_tokens(pool),
+        "--max-num-tokens": pool.max_batched_tokens,
+        "--max-batch-size": pool.max_sequences,
+        "--override-engine-args": json.dumps({key: value for key, value in engine.items() if value}),
+        "--disaggregation-mode": role != "server" and role,
+        "--publish-kv-events": role != "decode",
     }

@@ -18,13 +18,15 @@ if sys.platform != "win32":
 RUN_FILES = ("run.json", "records.jsonl", "graph.jsonl", "replicas.jsonl", "outputs.jsonl")
 OPTIONAL_RUN_FILES = ("admissions.jsonl", "scraped.jsonl")
 SWEEP_FILES = ("sweep.json", "points.jsonl", "sweep.csv")
+PLAN_FILES = ("plan.json", "points.jsonl", "plan.csv")
 REPORT, COMPARISON = "report.html", "comparison.html"
 DEMO_RUNS, DEMO_TRACE = ("simulated", "live"), "trace.jsonl"
 
-FolderKind = Literal["run", "sweep"]
+FolderKind = Literal["run", "sweep", "plan"]
 _FILES: dict[FolderKind, tuple[str, ...]] = {  # The manifest comes first.
     "run": (*RUN_FILES, *OPTIONAL_RUN_FILES),
     "sweep": SWEEP_FILES,
+    "plan": PLAN_FILES,
 }
 _MARK_WITHIN_BYTES = 2**16
 _MANIFEST_MARK = rb'"dagreplay_version"\s*:'

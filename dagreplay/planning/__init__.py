@@ -1,0 +1,1 @@
+"""Searches GPU types and layouts for the cheapest that carry a load."""
