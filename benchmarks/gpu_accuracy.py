@@ -186,12 +186,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda name: Path(name).resolve())
     parser.add_argument("--every-pair", action="store_true", help="also fit at each other pair of loads")
+    parser.add_argument("--only", choices=("two-loads", "one-load", "time"), help="run one part")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        deployments = list(_deployments(arguments.folder))
-        two_loads(deployments, every_pair=arguments.every_pair)
-        one_load(deployments)
-        fitting_time()
+        deployments = [] if arguments.only == "time" else list(_deployments(arguments.folder))
+        if arguments.only in (None, "two-loads"):
+            two_loads(deployments, every_pair=arguments.every_pair)
+        if arguments.only in (None, "one-load"):
+            one_load(deployments)
+        if arguments.only in (None, "time"):
+            fitting_time()
 
 
 if __name__ == "__main__":

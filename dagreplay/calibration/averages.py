@@ -2,26 +2,29 @@
 
 Single requests cannot be compared: after a few steps, each meets other neighbours in the simulation
 than it really did. Averages over like requests can. Each side sorts its own requests into the same
-groups, by prompt, by context and by how busy the server was.
+groups, by prompt, by context and by how busy the server was. What still differs between
+the neighbours of two groups is allowed for, so that the gap that remains is the coefficients' doing.
 """
 
 from collections.abc import Iterator
 
 import attrs
 import numpy as np
+from scipy.special import huber
 
 from dagreplay.calibration.coefficients import NAMES
-from dagreplay.calibration.observed import Observed, Times
+from dagreplay.calibration.neighbours import Neighbours
+from dagreplay.calibration.observed import Observed
+from dagreplay.calibration.request_times import TRIMMED, Average, RequestTimes
 from dagreplay.calibration.trial import Trial
-from dagreplay.runs.load_range import in_flight_at
 from dagreplay.runs.request_metrics import Floats, Mask
 
+OUTLIER_ERROR = 0.015
+_SIGMA_PER_MEDIAN = 1.48  # Of the absolute values of normal errors.
 _MOST_GROUPS, _REQUESTS_PER_GROUP = 8, 3
-_SURE_FROM_REQUESTS = 30
 _HEADLINE_WEIGHT = 3
 _TTFT_WEIGHT = 0.2  # A TTFT is a few steps and a busy front end, so it is far noisier than a decode of many steps.
-# Shares of the TTFTs to keep. Real servers have hiccups that no model has, mostly before a first token.
-_TRIMMED, _MIDDLE = (0.1, 0.9), (0.35, 0.65)
+_MIDDLE = (0.35, 0.65)
 
 
 @attrs.frozen
@@ -38,113 +41,86 @@ class Averages:
     def joined(cls, parts: "list[Averages]") -> "Averages":
         return cls(*(np.concatenate(field) for field in zip(*map(attrs.astuple, parts), strict=True)))
 
+    def moved(self, change: Floats) -> "Averages":
+        """What to expect from this change to the coefficients, if the batches stayed the same."""
+        return attrs.evolve(self, simulated_ms=np.maximum(self.simulated_ms + self.amounts @ change, 1e-9))
+
     @property
     def log_errors(self) -> Floats:
         return np.asarray(np.log(self.simulated_ms / self.measured_ms))
 
+    @property
+    def misfit(self) -> float:
+        """The sum of squared errors. Large ones count only in proportion (Huber's loss)."""
+        return float(self.weights**2 @ (2 * huber(OUTLIER_ERROR, self.log_errors)))
 
-@attrs.frozen
-class _Side:
-    ttft_ms: Floats
-    decode_ms: Floats
-    in_flight: Floats
-    """When it arrived."""
-    batch: Floats
-    """The requests that were decoding, averaged over three moments of its own decode."""
-    prefills_met: Floats
-    """How many other requests got their first token during its decode, for each of its own tokens."""
-    tokens_met: Floats
-    """Likewise, their uncached prompt tokens."""
-    context_met: Floats
-    """Like `batch`, the prompt tokens of those requests."""
-
-    @classmethod
-    def of(cls, times: Times, observed: Observed, uncached: Floats) -> "_Side":
-        began = ~np.isnan(times.first_ms)
-        moments_ms = [times.first_ms + share * (times.last_ms - times.first_ms) for share in (1 / 6, 1 / 2, 5 / 6)]
-        batches = [in_flight_at(at_ms, times.first_ms[began], times.end_ms[began]) for at_ms in moments_ms]
-        in_flight = in_flight_at(times.start_ms, times.start_ms, times.end_ms)
-        ones, gaps = np.ones_like(uncached), np.maximum(observed.gaps, 1)
-        prefills, tokens = (
-            _sum_by(times.last_ms, times.first_ms, amounts) - _sum_by(times.first_ms, times.first_ms, amounts)
-            for amounts in (ones, uncached)
-        )
-        contexts = [
-            _sum_by(at_ms, times.first_ms, observed.prompt_tokens)
-            - _sum_by(at_ms, np.where(began, times.end_ms, np.nan), observed.prompt_tokens)
-            for at_ms in moments_ms
-        ]
-        return cls(
-            times.first_ms - times.start_ms,
-            times.last_ms - times.first_ms,
-            in_flight,
-            np.mean(batches, axis=0),
-            prefills / gaps,
-            tokens / gaps,
-            np.mean(contexts, axis=0),
-        )
-
-
-def _sum_by(at_ms: Floats, events_ms: Floats, amounts: Floats) -> Floats:
-    """For each moment, the sum of the amounts whose events have come by then."""
-    order = np.argsort(events_ms)
-    return np.asarray(np.append(0, np.cumsum(amounts[order]))[np.searchsorted(events_ms[order], at_ms, "right")])
+    @property
+    def noise(self) -> float:
+        """The standard deviation of the errors, without the outliers."""
+        return _SIGMA_PER_MEDIAN * float(np.median(np.abs(self.log_errors * self.weights)))
 
 
 def averages(observed: Observed, trial: Trial) -> Averages:
-    prompts = observed.prompt_tokens
-    uncached = prompts - np.nan_to_num(trial.times.cached_tokens)
-    real, model = _Side.of(observed.times, observed, uncached), _Side.of(trial.times, observed, uncached)
-    judged, gaps = observed.judged & ~np.isnan(model.ttft_ms), observed.gaps
-    decoded = judged & (gaps > 0)
-    rows: list[tuple[float, float, Floats, float]] = []
+    return Averages(*map(np.array, zip(*_Sides.of(observed, trial).averages(), strict=True)))
 
-    def add(theirs: Mask, ours: Mask, kind: str, per: Floats, weight: float) -> None:
-        if not (theirs.any() and ours.any()):
-            return
-        with_ttft, with_decode = kind != "decode", kind != "ttft"
-        measured_ms, simulated_ms = (
-            np.sum(((with_ttft * side.ttft_ms + with_decode * side.decode_ms) * per)[group]) / group.sum()
-            for side, group in ((real, theirs), (model, ours))
-        )
-        amounts = per[ours] @ (with_ttft * trial.before_first_token[ours] + with_decode * trial.while_decoding[ours])
-        if measured_ms > 0 and simulated_ms > 0:
-            sureness = min(1, min(theirs.sum(), ours.sum()) / _SURE_FROM_REQUESTS) ** 0.5
-            rows.append((measured_ms, simulated_ms, amounts / ours.sum(), weight * sureness))
 
-    def add_ttft(theirs: Mask, ours: Mask, kept: tuple[float, float], weight: float) -> None:
-        add(
-            _between(real.ttft_ms, theirs, kept),
-            _between(model.ttft_ms, ours, kept),
-            "ttft",
-            ones,
-            _TTFT_WEIGHT * weight,
-        )
+@attrs.frozen
+class _Sides:
+    """In each pair, the measured run comes first."""
 
-    ones, per_gap = np.ones_like(gaps), 1 / np.maximum(gaps, 1)
-    add(judged, judged, "latency", ones, _HEADLINE_WEIGHT)
-    add(decoded, decoded, "decode", per_gap, _HEADLINE_WEIGHT)
-    add_ttft(judged, judged, _MIDDLE, _HEADLINE_WEIGHT)
-    if (reported := judged & ~np.isnan(observed.times.cached_tokens)).any():
-        # No coefficient changes this, but the router does.
-        computed = [
-            float(np.mean((prompts - times.cached_tokens)[reported])) for times in (observed.times, trial.times)
-        ]
-        rows.append((max(1, computed[0]), max(1, computed[1]), np.zeros(len(NAMES)), _HEADLINE_WEIGHT))
-    for theirs, ours in ((uncached, uncached), (prompts, prompts), (real.in_flight, model.in_flight)):
-        for groups in _groups(theirs, ours, judged):
-            add_ttft(*groups, _TRIMMED, 1)
-    for theirs, ours in (
-        (real.batch, model.batch),
-        (prompts, prompts),
-        (real.prefills_met, model.prefills_met),
-        (real.tokens_met, model.tokens_met),
-        (real.context_met, model.context_met),
-    ):
-        for groups in _groups(theirs, ours, decoded):
-            add(*groups, "decode", per_gap, 1)
-    measured_ms, simulated_ms, amounts, weights = (np.array([row[field] for row in rows]) for field in range(4))
-    return Averages(measured_ms, simulated_ms, amounts.reshape(-1, len(NAMES)), weights)
+    observed: Observed
+    trial: Trial
+    judged: Mask
+    uncached: tuple[Floats, Floats]
+    real: Neighbours
+    model: Neighbours
+
+    @classmethod
+    def of(cls, observed: Observed, trial: Trial) -> "_Sides":
+        ours = observed.prompt_tokens - np.nan_to_num(trial.times.cached_tokens)
+        reported = observed.prompt_tokens - observed.times.cached_tokens
+        theirs = np.where(np.isnan(reported), ours, reported)
+        real, model = Neighbours.of(observed.times, observed, theirs), Neighbours.of(trial.times, observed, ours)
+        return cls(observed, trial, observed.judged & ~np.isnan(trial.times.first_ms), (theirs, ours), real, model)
+
+    def averages(self) -> Iterator[Average]:
+        trial, judged = self.trial, self.judged
+        theirs_ms, ours_ms = (times.last_ms - times.start_ms for times in (self.observed.times, trial.times))
+        latency = RequestTimes(theirs_ms, ours_ms, trial.before_first_token + trial.while_decoding)
+        yield from latency.average(judged, judged, _HEADLINE_WEIGHT)
+        yield from self._of_ttft()
+        if (decoded := judged & (self.observed.gaps > 0)).any():
+            yield from self._of_itl(decoded)
+        if (reported := judged & ~np.isnan(self.observed.times.cached_tokens)).any():
+            # No coefficient changes the tokens computed, but the router does.
+            their_tokens, our_tokens = (max(1, float(np.mean(tokens[reported]))) for tokens in self.uncached)
+            yield Average(their_tokens, our_tokens, np.zeros(len(NAMES)), _HEADLINE_WEIGHT)
+
+    def _of_ttft(self) -> Iterator[Average]:
+        real, model, judged, prompts = self.real, self.model, self.judged, self.observed.prompt_tokens
+        theirs_ms, ours_ms = (times.first_ms - times.start_ms for times in (self.observed.times, self.trial.times))
+        ttft = RequestTimes(theirs_ms, ours_ms, self.trial.before_first_token)
+        yield from ttft.average(judged, judged, _HEADLINE_WEIGHT * _TTFT_WEIGHT, _MIDDLE)
+        ttft = ttft.allowing_for(real.prefills_awaited, model.prefills_awaited, judged)
+        for theirs, ours in (self.uncached, (prompts, prompts), (real.in_flight, model.in_flight)):
+            for groups in _groups(theirs, ours, judged):
+                yield from ttft.average(*groups, _TTFT_WEIGHT, TRIMMED)
+        # A queue hides the front end and the wait for a step. So those that found no queue, or no one, count more.
+        for theirs, ours in ((real.waiting, model.waiting), (real.in_flight, model.in_flight)):
+            groups = judged & (theirs == 1), judged & (ours == 1)
+            yield from ttft.average(*groups, _HEADLINE_WEIGHT * _TTFT_WEIGHT, TRIMMED)
+
+    def _of_itl(self, decoded: Mask) -> Iterator[Average]:
+        prompts, gaps = self.observed.prompt_tokens, np.maximum(self.observed.gaps, 1)
+        theirs_ms, ours_ms = ((t.last_ms - t.first_ms) / gaps for t in (self.observed.times, self.trial.times))
+        itl = RequestTimes(theirs_ms, ours_ms, self.trial.while_decoding / gaps[:, None])
+        yield from itl.average(decoded, decoded, _HEADLINE_WEIGHT)
+        their_work, our_work = (np.hstack([side.decoders, side.prefills_met]) for side in (self.real, self.model))
+        itl = attrs.evolve(itl, counts=gaps).allowing_for(their_work, our_work, decoded)
+        # Attention, the last column, follows from the tokens and the prompts, so it needs no groups of its own.
+        for theirs, ours in ((prompts, prompts), *zip(their_work.T[:-1], our_work.T[:-1], strict=True)):
+            for groups in _groups(theirs, ours, decoded):
+                yield from itl.average(*groups, 1, TRIMMED)
 
 
 def _groups(theirs: Floats, ours: Floats, among: Mask) -> Iterator[tuple[Mask, Mask]]:
@@ -155,13 +131,3 @@ def _groups(theirs: Floats, ours: Floats, among: Mask) -> Iterator[tuple[Mask, M
         edges = np.unique(np.quantile(theirs[among], shares if among.sum() > 100 else np.arange(1, count) / count))
         their_group, our_group = np.searchsorted(edges, theirs), np.searchsorted(edges, ours)
         yield from ((among & (their_group == group), among & (our_group == group)) for group in range(len(edges) + 1))
-
-
-def _between(values: Floats, among: Mask, shares: tuple[float, float]) -> Mask:
-    if not among.any():
-        return among
-    low, high = (
-        np.quantile(values[among], shares[0], method="lower"),
-        np.quantile(values[among], shares[1], method="higher"),
-    )
-    return among & (values >= low) & (values <= high)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dagreplay.calibration.averages import Averages
 from dagreplay.calibration.evaluating import evaluating
-from dagreplay.calibration.fitting import Speed, fit_server, rounds_needed
+from dagreplay.calibration.fitting import Speed, fit_server
 from dagreplay.calibration.observed import Observed
 from dagreplay.calibration.result import Calibration
 from dagreplay.calibration.switches import SWITCH_KEYS, starting_server, switches_to_try
@@ -24,7 +24,7 @@ from graphcore.errors import InputError
 from sim.config import Basis, Batching
 
 _REQUESTS_USED = 10_000
-_MANY_AT_ONCE, _MANY_REQUESTS = 32, 3000
+_MANY_AT_ONCE, _MANY_REQUESTS, _MANY_WAITING = 32, 3000, 2
 _REUSE_DIFFERS_FROM = 0.1
 
 
@@ -33,7 +33,7 @@ def fit_runs(runs: Sequence[Run], base: Batching, named: Collection[str]) -> Cal
     observed = [Observed.of(run, _REQUESTS_USED) for run in runs]
     start = starting_server(base, named, observed)
     switches, rounds = switches_to_try(start, named, observed), count(1)
-    with progress_bar("Fitting", rounds_needed(switches)) as show, evaluating(list(map(_to_fit, observed))) as evaluate:
+    with progress_bar("Fitting", None) as show, evaluating(list(map(_to_fit, observed))) as evaluate:
 
         def evaluate_and_show(server: Batching) -> Averages:
             show(next(rounds))
@@ -59,9 +59,16 @@ def fit_runs(runs: Sequence[Run], base: Batching, named: Collection[str]) -> Cal
 
 
 def _to_fit(run: Observed) -> Observed:
-    """With many requests at once, or many in all, it averages out which ones meet."""
-    at_once = most_at_once(run.times.start_ms, run.times.end_ms) / run.seen_replicas
-    return run if at_once >= _MANY_AT_ONCE or len(run.gaps) >= _MANY_REQUESTS else run.in_step()
+    """Holds a run to its measured starts, unless that is needless or harmful.
+
+    With many requests at once, or many in all, it averages out which ones meet. And where requests queue, starts that
+    cannot give way would turn a server that is 1% too slow into a queue that is far too long.
+    """
+    times, replicas = run.times, run.seen_replicas
+    at_once = most_at_once(times.start_ms, times.end_ms) / replicas
+    waiting = np.nansum(times.first_ms - times.start_ms) / (np.nanmax(times.end_ms) - times.start_ms.min()) / replicas
+    is_free = at_once >= _MANY_AT_ONCE or len(run.gaps) >= _MANY_REQUESTS or waiting >= _MANY_WAITING
+    return run if is_free else run.in_step()
 
 
 def _typical_speed(runs: Sequence[Observed]) -> Speed:

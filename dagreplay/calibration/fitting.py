@@ -1,10 +1,12 @@
 """Fits a server's coefficients to measured runs, by simulating them.
 
 Each round simulates the runs, solves for the coefficients that would close the gap, and moves towards them.
-Then each open switch is tried in turn, and kept if the runs fit clearly better with it.
+Then every change that no such move could find is tried: a switch, a prefill floor, no front end. The best one is
+kept, if it gains more than luck could, and the others are tried again on top of it.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 
 import attrs
 import msgspec
@@ -25,6 +27,7 @@ from dagreplay.calibration.coefficients import (
     with_vector,
 )
 from dagreplay.calibration.solver import Solver
+from dagreplay.calibration.switches import SWITCH_KEYS
 from dagreplay.runs.request_metrics import Floats
 from sim.config import Batching, Step
 
@@ -37,9 +40,18 @@ _USUAL = Batching(
     step=Step(base_ms=10, token_ms=0.03, attention_ms=1.5e-6, context_ms=2.5e-5),
 )
 _ALSO_TYPICAL = Step(prefill_ms=10, decode_ms=3, sequence_ms=0.05, prefill_floor_ms=50)
-_FIRST_ROUNDS, _ROUNDS_FOR_A_SWITCH, _LAST_ROUNDS = 7, 3, 6
+_MOST_ROUNDS, _MOST_MISSES, _MOST_CHANGES = 7, 2, 5
 _SMALL_PREFILL = np.array([[256.0, 255, 1, 0, 0]])
-_CLEARLY_BETTER = 0.85
+_WORTH_A_ROUND = 0.9
+"""A round is simulated if the solver expects it to lower the cost to this share."""
+_UNFORESEEN = 0.1
+"""From far away, the solver's forecast of a misfit can be too high by this share of the present one."""
+_CLEAR_GAIN = 0.15
+"""The least share of the cost that each departure from the base must save."""
+_CLEARLY_WORSE = 2
+_NUDGES = (0.999, 1.001)
+_EXACT_ERROR = 0.0015
+"""With the averages this close, no change is worth looking for."""
 _FAR_DEARER = 10
 _SHORT_PROMPT_TOKENS = 64  # Below this, llama.cpp has no tiled attention on a CPU.
 
@@ -55,40 +67,113 @@ class Speed:
 
 
 @attrs.frozen
-class Fit:
+class Candidate:
     config: Batching
     vector: Floats
-    found: Averages
     solver: Solver
 
+
+@attrs.frozen
+class Fit(Candidate):
+    found: Averages
+
     @property
-    def misfit(self) -> float:
-        return self.solver.misfit(self.found, self.vector)
+    def cost(self) -> float:
+        return self.solver.cost(self.found, self.vector)
+
+    @cached_property
+    def aim(self) -> Floats:
+        return self.solver.improved(self.found, self.vector)
+
+    @property
+    def at_aim(self) -> Averages:
+        """The solver's forecast, with no simulation."""
+        return self.found.moved(self.aim - self.vector)
 
 
-def rounds_needed(switches: Sequence[object]) -> int:
-    return 2 + 2 * _FIRST_ROUNDS + (1 + _ROUNDS_FOR_A_SWITCH) * (len(switches) + 1) + _LAST_ROUNDS
+Change = Callable[[Fit], Candidate | None]
+"""Something that no small move of the coefficients could find. It gives None if the fit has it already."""
 
 
 def fit_server(base: Batching, switches: Iterable[Mapping[str, object]], evaluate: Evaluate, speed: Speed) -> Fit:
     """`switches` are changes to the base to try."""
     solver = _solver_for(base, speed.step_ms, speed.token_ms)
-    best = _refined(_tried(base, solver.expected, solver, evaluate), _FIRST_ROUNDS, evaluate)
-    if cpu_solver := _as_on_a_cpu(solver, speed):
-        best = _better(best, _refined(attrs.evolve(best, solver=cpu_solver), _FIRST_ROUNDS, evaluate))
-        step = msgspec.structs.replace(best.config.step, short_prompt_tokens=_SHORT_PROMPT_TOKENS)
-        rival = _tried(msgspec.structs.replace(best.config, step=step), best.vector, cpu_solver, evaluate)
-        best = _better(best, _refined(rival, _FIRST_ROUNDS, evaluate))
-    for switch in switches:
-        rival = _tried(msgspec.structs.replace(best.config, **switch), best.vector, best.solver, evaluate)
-        best = _better(best, _refined(rival, _ROUNDS_FOR_A_SWITCH, evaluate))
-    best = _better(best, _refined(_with_floor(best, evaluate), _FIRST_ROUNDS, evaluate))
-    # With no front end at all, a request catches a step that even the least delay would miss.
-    at_once = best.vector.copy()
-    at_once[FRONTEND] = 0
-    rival = _tried(best.config, at_once, attrs.evolve(best.solver, with_frontend=False), evaluate)
-    best = _better(best, _refined(rival, _ROUNDS_FOR_A_SWITCH, evaluate))
-    return _refined(best, _LAST_ROUNDS, evaluate)
+    search = _Search(base, solver.typical, evaluate)
+    best = search.refined(search.tried(Candidate(base, solver.expected, solver)))
+    if cpu_solver := _as_on_a_cpu(solver, speed):  # First, or a switch would make up for the wrong sizes.
+        short_prompts = dict.fromkeys((base.step.short_prompt_tokens, _SHORT_PROMPT_TOKENS))
+        best, _ = search.best_change(best, [partial(_with_sizes, cpu_solver, tokens) for tokens in short_prompts])
+    best = search.settled(best)
+    changes: list[Change] = [*(partial(_with_switch, switch) for switch in switches), _with_floor, _without_frontend]
+    for _ in range(_MOST_CHANGES):
+        if best.found.misfit < np.sum((_EXACT_ERROR * best.found.weights) ** 2):
+            break
+        winner, changes = search.best_change(best, changes)
+        if winner is best:
+            break
+        best = search.settled(winner)
+    return best
+
+
+@attrs.frozen
+class _Search:
+    base: Batching
+    usual_sizes: Floats
+    evaluate: Evaluate
+
+    def tried(self, candidate: Candidate) -> Fit:
+        config = with_vector(candidate.config, candidate.vector)
+        return Fit(config, candidate.vector, candidate.solver, self.evaluate(config))
+
+    def refined(self, best: Fit, to_beat: float = np.inf) -> Fit:
+        """Moves towards the solver's aim, while that promises a gain and a misfit that could beat the one given.
+
+        A longer step also lengthens the queue, which the solver does not foresee. So after a miss, the stride halves.
+        """
+        stride, misses = 1.0, 0
+        for _ in range(_MOST_ROUNDS):
+            promising = best.solver.cost(best.at_aim, best.aim) < _WORTH_A_ROUND * best.cost
+            hopeless = best.at_aim.misfit > _CLEARLY_WORSE * to_beat + _UNFORESEEN * best.found.misfit
+            if not promising or hopeless or misses == _MOST_MISSES:
+                break
+            tried = self.tried(Candidate(best.config, best.vector + stride * (best.aim - best.vector), best.solver))
+            if tried.cost < best.cost:
+                best, stride = tried, min(1, 1.5 * stride)
+            else:
+                stride, misses = stride / 2, misses + 1
+        return best
+
+    def settled(self, fit: Fit) -> Fit:
+        """Refined again, with preferences as weak as its errors allow."""
+        return self.refined(attrs.evolve(fit, solver=fit.solver.suited_to(fit.found)))
+
+    def best_change(self, best: Fit, changes: list[Change]) -> tuple[Fit, list[Change]]:
+        """The best of the fit and its changed forms, and the changes that are worth trying again after that."""
+        rivals, hopeful = [best], []
+        for change in changes:
+            rival = self.tried(candidate) if (candidate := change(best)) else best
+            # A limit that the runs never reach changes nothing, and must not win by having more rounds.
+            if rival.found.misfit != best.found.misfit or rival.solver is not best.solver:
+                rivals.append(rival := self.refined(rival, to_beat=min(fit.found.misfit for fit in rivals)))
+            if rival.at_aim.misfit < _CLEARLY_WORSE * best.found.misfit:
+                hopeful.append(change)
+
+        def winner(price: float) -> Fit:
+            return min(rivals, key=lambda fit: fit.cost + price * self._departures(fit))
+
+        price = _CLEAR_GAIN * best.cost
+        return best if winner(price) is best else winner(max(price, self._luck(best))), hopeful
+
+    def _luck(self, fit: Fit) -> float:
+        """The least change to the times makes other requests meet. This is how far that alone moves the misfit."""
+        nudged = (self.tried(Candidate(fit.config, fit.vector * factor, fit.solver)) for factor in _NUDGES)
+        return float(np.ptp([fit.at_aim.misfit, *(other.at_aim.misfit for other in nudged)]))
+
+    def _departures(self, fit: Fit) -> int:
+        switched = sum(getattr(fit.config, key) != getattr(self.base, key) for key in SWITCH_KEYS)
+        switched += fit.config.step.short_prompt_tokens != self.base.step.short_prompt_tokens
+        resized = not np.array_equal(fit.solver.typical, self.usual_sizes)
+        return switched + resized + int(fit.vector[FLOOR] > 0) + (not fit.solver.with_frontend)
 
 
 def _as_on_a_cpu(solver: Solver, speed: Speed) -> Solver | None:
@@ -104,11 +189,29 @@ def _as_on_a_cpu(solver: Solver, speed: Speed) -> Solver | None:
     return attrs.evolve(solver, typical=typical)
 
 
-def _with_floor(fit: Fit, evaluate: Evaluate) -> Fit:
+def _with_sizes(solver: Solver, short_prompt_tokens: int, fit: Fit) -> Candidate:
+    step = msgspec.structs.replace(fit.config.step, short_prompt_tokens=short_prompt_tokens)
+    return Candidate(msgspec.structs.replace(fit.config, step=step), fit.vector, solver)
+
+
+def _with_switch(switch: Mapping[str, object], fit: Fit) -> Candidate | None:
+    config = msgspec.structs.replace(fit.config, **switch)
+    return None if config == fit.config else Candidate(config, fit.vector, fit.solver)
+
+
+def _with_floor(fit: Fit) -> Candidate | None:
     """A floor that no step reaches has no effect to learn from. So it starts at what a small prefill takes now."""
     vector = fit.vector.copy()
     vector[FLOOR], vector[PREFILL] = step_amounts(fit.vector, _SMALL_PREFILL)[0] @ fit.vector, 0
-    return _tried(fit.config, vector, fit.solver, evaluate)
+    return None if fit.vector[FLOOR] else Candidate(fit.config, vector, fit.solver)
+
+
+def _without_frontend(fit: Fit) -> Candidate | None:
+    """With no front end at all, a request catches a step that even the least delay would miss."""
+    vector = fit.vector.copy()
+    vector[FRONTEND] = 0
+    solver = attrs.evolve(fit.solver, with_frontend=False)
+    return Candidate(fit.config, vector, solver) if fit.vector[FRONTEND].any() else None
 
 
 def _solver_for(base: Batching, step_ms: float, token_ms: float) -> Solver:
@@ -122,22 +225,3 @@ def _solver_for(base: Batching, step_ms: float, token_ms: float) -> Solver:
     expected = shape * step_ms / (shape[:3].sum() + shape[SLOPES][0])
     expected[FRONTEND] = np.minimum(shape[FRONTEND], expected[FRONTEND])
     return Solver(expected, typical)
-
-
-def _tried(config: Batching, vector: Floats, solver: Solver, evaluate: Evaluate) -> Fit:
-    config = with_vector(config, vector)
-    return Fit(config, vector, evaluate(config), solver)
-
-
-def _refined(best: Fit, rounds: int, evaluate: Evaluate) -> Fit:
-    """A longer step also lengthens the queue, which the solver does not foresee. So after a miss, the stride halves."""
-    stride = 1.0
-    for _ in range(rounds):
-        aim = best.solver.improved(best.found, best.vector)
-        tried = _tried(best.config, best.vector + stride * (aim - best.vector), best.solver, evaluate)
-        best, stride = (tried, min(1, 1.5 * stride)) if tried.misfit < best.misfit else (best, stride / 2)
-    return best
-
-
-def _better(best: Fit, rival: Fit) -> Fit:
-    return rival if rival.misfit < _CLEARLY_BETTER * best.misfit else best

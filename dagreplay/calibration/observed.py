@@ -27,6 +27,7 @@ class Times:
     last_ms: Floats
     end_ms: Floats
     cached_tokens: Floats
+    replica: Floats
 
     @classmethod
     def of(cls, tally: Tally, rows: "np.ndarray | slice" = slice(None)) -> "Times":
@@ -34,7 +35,7 @@ class Times:
         start_ns = column["start_perf_ns"] + np.nan_to_num(column["connect_ns"])
         events_ns = start_ns, column["first_token_perf_ns"], column["last_token_perf_ns"], column["end_perf_ns"]
         start_ms, first_ms, last_ms, end_ms = (at_ns[rows] / NS_PER_MS for at_ns in events_ns)
-        return cls(start_ms, first_ms, last_ms, end_ms, column["usage_cached_tokens"][rows])
+        return cls(start_ms, first_ms, last_ms, end_ms, column["usage_cached_tokens"][rows], column["replica"][rows])
 
 
 @attrs.frozen

@@ -4,18 +4,17 @@ import attrs
 import numpy as np
 from scipy.optimize import nnls
 
-from dagreplay.calibration.averages import Averages
+from dagreplay.calibration.averages import OUTLIER_ERROR, Averages
 from dagreplay.calibration.coefficients import FLOOR, FRONTEND, NAMES, SLOPES
 from dagreplay.runs.request_metrics import Floats
 
-_OUTLIER_ERROR = 0.015
 _REWEIGHTINGS = 10
 _LEAST_NOISE = 0.005
-_SIGMA_PER_MEDIAN = 1.48  # Of the absolute values of normal errors.
 _UNDETERMINED_ERROR = 0.5
 _PULL = 0.01
 """Being off a typical size from the expected value counts like an error of this much in one average."""
 _STRAIGHTNESS = 0.03
+_REAL_NOISE, _LEAST_FIRMNESS = 0.004, 0.2
 
 
 @attrs.frozen
@@ -25,13 +24,17 @@ class Solver:
     typical: Floats
     """Each coefficient's typical size for a server of this speed, so that changes to them compare."""
     with_frontend: bool = True
+    firmness: float = 1
+    """The share of their full weight that the preferences have."""
 
-    def misfit(self, found: Averages, vector: Floats) -> float:
-        """The sum of squares that the fit lowers. Large errors count only in proportion (Huber's loss)."""
-        errors = np.abs(found.log_errors)
-        losses = np.where(errors < _OUTLIER_ERROR, errors**2, _OUTLIER_ERROR * (2 * errors - _OUTLIER_ERROR))
+    def suited_to(self, found: Averages) -> "Solver":
+        """The closer the runs can be matched, the more they settle, and the less is left to preferences."""
+        return attrs.evolve(self, firmness=float(np.clip(found.noise / _REAL_NOISE, _LEAST_FIRMNESS, 1)))
+
+    def cost(self, found: Averages, vector: Floats) -> float:
+        """What `improved` lowers: the misfit, and the distance from the preferences."""
         system, targets = self._preferences()
-        return float(found.weights**2 @ losses + np.sum((system @ (vector / self.typical) - targets) ** 2))
+        return found.misfit + float(np.sum((system @ (vector / self.typical) - targets) ** 2))
 
     def improved(self, found: Averages, vector: Floats) -> Floats:
         """Least squares with no coefficient negative, reweighted until outliers count only in proportion."""
@@ -48,7 +51,7 @@ class Solver:
 
     def undetermined(self, found: Averages, vector: Floats) -> list[str]:
         """Those whose standard error is over half of both their value and their typical size."""
-        noise = max(_LEAST_NOISE, _SIGMA_PER_MEDIAN * float(np.median(np.abs(found.log_errors * found.weights))))
+        noise = max(_LEAST_NOISE, found.noise)
         system = found.amounts * self.typical * _weights(found, found.simulated_ms - found.measured_ms)[:, None]
         # One cost for all tokens: whether the curve bends somewhere is a finer question than this.
         system = np.column_stack([system[:, : SLOPES.start], system[:, SLOPES].sum(axis=1), system[:, FRONTEND]])
@@ -64,12 +67,12 @@ class Solver:
         pull = _PULL * np.eye(len(NAMES))
         pull[SLOPES] *= 0.1
         bends = _STRAIGHTNESS * np.diff(np.diag(self.typical)[SLOPES], axis=0) / self.typical[SLOPES][:-1, None]
-        system = np.vstack([pull, bends])
+        system = self.firmness * np.vstack([pull, bends])
         return system, system @ (self.expected / self.typical)
 
 
 def _weights(found: Averages, misses_ms: Floats) -> Floats:
     """They turn a miss in milliseconds into a relative one."""
     size_ms = np.sqrt(found.measured_ms * found.simulated_ms)
-    outlier_weights = np.sqrt(_OUTLIER_ERROR / np.maximum(np.abs(misses_ms) / size_ms, _OUTLIER_ERROR))
+    outlier_weights = np.sqrt(OUTLIER_ERROR / np.maximum(np.abs(misses_ms) / size_ms, OUTLIER_ERROR))
     return np.asarray(found.weights * outlier_weights / size_ms)

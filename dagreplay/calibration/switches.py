@@ -1,6 +1,7 @@
 """The keys that the base file leaves open: what to start from, and what else to try."""
 
 from collections.abc import Collection, Sequence
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -52,14 +53,22 @@ def starting_server(base: Batching, named: Collection[str], runs: Sequence[Obser
 
 
 def switches_to_try(server: Batching, named: Collection[str], runs: Sequence[Observed]) -> list[Switch]:
-    """Those that change most come first, since each is judged with the ones before it settled."""
-    options: list[tuple[str, object]] = [("router", name) for name in ROUTER_NAMES if server.replicas > 1]
+    """Each value that an open key could have. The server's own is among them, so that a change can be taken back."""
     most_decoding = _most_decoding(runs, server)
-    if most_decoding * server.replicas < max(most_at_once(run.times.start_ms, run.times.end_ms) for run in runs):
-        options.append(("max_sequences", most_decoding))
-    options += [("scheduler", "prefill-first"), ("async_scheduling", False)]
-    options.append(("max_batched_tokens", _OTHER_BATCHED_TOKENS))
-    return [{key: value} for key, value in options if key not in named and value != getattr(server, key)]
+    some_waited = most_decoding * server.replicas < max(most_at_once(r.times.start_ms, r.times.end_ms) for r in runs)
+    others: dict[str, Sequence[object]] = {
+        "router": ROUTER_NAMES if server.replicas > 1 else (),
+        "max_sequences": [most_decoding] * some_waited,
+        "max_batched_tokens": [_OTHER_BATCHED_TOKENS],
+        "scheduler": ["prefill-first"],
+        "async_scheduling": [False],
+    }
+    values = {key: dict.fromkeys([getattr(server, key), *(() if key in named else others[key])]) for key in others}
+    # Both of these shorten the wait for a first token, so either could stand in for the other. They change together.
+    groups = (("router",), ("max_sequences",), ("max_batched_tokens",), ("scheduler", "async_scheduling"))
+    return [
+        dict(zip(keys, chosen, strict=True)) for keys in groups for chosen in product(*(values[key] for key in keys))
+    ]
 
 
 def _seen_block_tokens(runs: Sequence[Observed]) -> int | None:

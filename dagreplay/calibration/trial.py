@@ -39,10 +39,10 @@ def simulate_trial(observed: Observed, config: Batching) -> Trial:
     with collector_paused():
         simulate_load(Load(observed.graph, observed.replay), Scenario(config, log=log), records.add)
         records.flush()
-    times, replica_of = Times.of(records.tally), records.tally.columns["replica"]
+    times = Times.of(records.tally)
     queued_ms = times.start_ms + config.frontend_ms + config.frontend_token_ms * observed.prompt_tokens
     by_queued, by_first, by_last = _amounts_by(
-        np.array(stretches), vector_of(config), replica_of, [queued_ms, times.first_ms, times.last_ms]
+        np.array(stretches), vector_of(config), times.replica, [queued_ms, times.first_ms, times.last_ms]
     )
     before_first_token = by_first - by_queued
     before_first_token[:, FRONTEND] = np.column_stack([np.ones_like(queued_ms), observed.prompt_tokens])

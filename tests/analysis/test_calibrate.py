@@ -30,14 +30,14 @@ def hide_what_real_servers_hide():
 
 @pytest.mark.parametrize(("base", "blind"), [({}, False), ({"max_sequences": 4}, False), ({"replicas": 2}, True)])
 def test_a_fit_predicts_another_trace_within_3_percent(base, blind):
-    dagreplay.simulate(agents(40, 1), "run", server={**base, "step": HIDDEN}, lanes=12)
+    dagreplay.simulate(agents(24, 1), "run", server={**base, "step": HIDDEN}, lanes=12)
     if blind:
         hide_what_real_servers_hide()
     fit = dagreplay.calibrate("run", "fit.toml", server=base)
     assert (fit.exit_code, len(fit.notes)) == (0, blind)
     assert not {"token_ms", "context_ms"} & {*fit.undetermined}
     truth, predicted = (
-        dagreplay.simulate(agents(120, 2), server=server, lanes=6).metrics
+        dagreplay.simulate(agents(60, 2), server=server, lanes=6).metrics
         for server in ({**base, "step": HIDDEN}, "fit.toml")
     )
     for metric in ("latency_ms", "ttft_ms"):
@@ -52,7 +52,7 @@ def test_coefficients_that_the_run_cannot_determine_are_named():
 
 
 def test_a_poor_fit_fails_and_writes_nothing(cli):
-    dagreplay.simulate(agents(12, 1), "run", server="random", settings={"ttft_spread": 3, "itl_spread": 3}, lanes=3)
+    dagreplay.simulate(agents(4, 1), "run", server="random", settings={"ttft_spread": 3, "itl_spread": 3}, lanes=3)
     result = cli("calibrate", "run", "--out", "fit.toml")
     assert (result.code, "FAILED" in result.out, Path("fit.toml").exists()) == (1, True, False)
 
@@ -79,7 +79,7 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_server_is_loaded():
 
 
 def test_the_file_that_is_written_gives_the_errors_that_are_reported_and_not_the_bases_claims():
-    dagreplay.simulate(agents(16, 1), "run", server={"replicas": 2, "router": "session", "step": HIDDEN}, lanes=4)
+    dagreplay.simulate(agents(8, 1), "run", server={"replicas": 2, "router": "session", "step": HIDDEN}, lanes=4)
     fit = dagreplay.calibrate("run", "fit.toml", server={"basis": {"source": "a guess", "tpot_error": 0.3}})
     predicted = dagreplay.simulate("run", server="fit.toml")
     assert {name: miss.simulated_ms for name, miss in fit.checks[0].misses.items()} == pytest.approx(
@@ -105,10 +105,11 @@ REAL_SERVER = {
 
 def test_two_loads_predict_a_third_and_a_load_beyond_them_is_said_to_be_unknown(cli):
     for lanes in (2, 24):
-        dagreplay.simulate(agents(2 * lanes + 8, lanes + 1), f"at-{lanes}", server=REAL_SERVER, lanes=lanes)
+        dagreplay.simulate(agents(lanes + 8, lanes), f"at-{lanes}", server=REAL_SERVER, lanes=lanes)
     assert cli("calibrate", "at-2", "at-24", "--set", "kv_blocks=80000", "--out", "fit.toml").code == 0
     written = tomllib.loads(Path("fit.toml").read_text())
-    assert written["step"]["prefill_floor_ms"] > 0 and written["fitted"]["batch"][1] <= 2 * 24
+    assert written["step"]["prefill_floor_ms"] == pytest.approx(45, rel=0.05)
+    assert written["fitted"]["batch"][1] <= 2 * 24
     truth, predicted = (
         dagreplay.simulate(agents(40, 9), server=server, lanes=8) for server in (REAL_SERVER, "fit.toml")
     )
@@ -130,13 +131,41 @@ def test_two_loads_predict_a_third_and_a_load_beyond_them_is_said_to_be_unknown(
     ],
 )
 def test_the_switches_that_the_base_leaves_open_are_found(hidden):
-    dagreplay.simulate(agents(24, 5), "run", server={"async_scheduling": True, "step": HIDDEN, **hidden}, lanes=8)
+    dagreplay.simulate(agents(16, 1), "run", server={"async_scheduling": True, "step": HIDDEN, **hidden}, lanes=8)
     fit = dagreplay.calibrate("run")
-    assert ({key: fit.server[key] for key in hidden}, fit.error < 0.05) == (hidden, True)
+    expected = {"async_scheduling": True, "scheduler": "decode-first", "max_batched_tokens": 8192, **hidden}
+    assert ({key: fit.server[key] for key in expected}, fit.error < 0.05) == (expected, True)
+
+
+def test_a_run_that_thrashes_predicts_a_lighter_load():
+    base = {"kv_blocks": 2000, "async_scheduling": False, "scheduler": "decode-first", "max_batched_tokens": 8192}
+    run = dagreplay.simulate(agents(32, 1), server={**base, "step": HIDDEN}, lanes=16)
+    assert run.records["preemptions"].sum() > 0
+    truth, predicted = (
+        dagreplay.simulate(agents(24, 2), server=server, lanes=3).metrics
+        for server in ({**base, "step": HIDDEN}, dagreplay.calibrate(run, server=base).server)
+    )
+    for metric in ("latency_ms", "itl_ms"):
+        assert predicted[metric]["mean"] == pytest.approx(truth[metric]["mean"], rel=0.03)
+
+
+def test_a_server_whose_requests_and_context_are_as_dear_as_on_a_cpu_is_fitted():
+    base = {"async_scheduling": False, "max_sequences": 4, "block_tokens": 16}
+    step = {"base_ms": 10, "token_ms": 3, "sequence_ms": 15, "context_ms": 0.06, "attention_ms": 2e-3}
+    server = {**base, "step": {**step, "short_prompt_tokens": 64}}
+
+    def simulated(server, prompt_tokens, lanes):
+        trace = synthetic(f"agents --plays 6 --prompt-tokens {prompt_tokens} --output-tokens 16 --seed {lanes}")
+        return dagreplay.simulate(trace, server=server, lanes=lanes, time_scale=0)
+
+    fit = dagreplay.calibrate([simulated(server, 512, 1), simulated(server, 128, 4)], server=base)
+    truth, predicted = (simulated(either, 256, 3).metrics for either in (server, fit.server))
+    for metric in ("latency_ms", "itl_ms"):
+        assert predicted[metric]["mean"] == pytest.approx(truth[metric]["mean"], rel=0.03)
 
 
 def test_a_router_that_the_base_names_is_the_one_that_is_validated():
-    dagreplay.simulate(agents(24, 1), "run", server={"replicas": 3, "router": "session", "step": HIDDEN}, lanes=6)
+    dagreplay.simulate(agents(8, 1), "run", server={"replicas": 3, "router": "session", "step": HIDDEN}, lanes=6)
     fit = dagreplay.calibrate("run", "fit.toml", server={"replicas": 3, "router": "round-robin"})
     measured, simulated = fit.checks[0].cache_reuse
     assert (fit.server["router"], measured - simulated > 0.1, "router" in fit.notes[0]) == ("round-robin", True, True)
