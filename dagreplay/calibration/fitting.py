@@ -81,6 +81,10 @@ class Fit(Candidate):
     def cost(self) -> float:
         return self.solver.cost(self.found, self.vector)
 
+    @property
+    def is_exact(self) -> bool:
+        return self.found.misfit < float(np.sum((_EXACT_ERROR * self.found.weights) ** 2))
+
     @cached_property
     def aim(self) -> Floats:
         return self.solver.improved(self.found, self.vector)
@@ -98,15 +102,18 @@ Change = Callable[[Fit], Candidate | None]
 def fit_server(base: Batching, switches: Iterable[Mapping[str, object]], evaluate: Evaluate, speed: Speed) -> Fit:
     """`switches` are changes to the base to try."""
     solver = _solver_for(base, speed.step_ms, speed.token_ms)
-    search = _Search(base, solver.typical, evaluate)
+    search = _Search(base, evaluate)
     best = search.refined(search.tried(Candidate(base, solver.expected, solver)))
-    if cpu_solver := _as_on_a_cpu(solver, speed):  # First, or a switch would make up for the wrong sizes.
-        short_prompts = dict.fromkeys((base.step.short_prompt_tokens, _SHORT_PROMPT_TOKENS))
-        best, _ = search.best_change(best, [partial(_with_sizes, cpu_solver, tokens) for tokens in short_prompts])
-    best = search.settled(best)
     changes: list[Change] = [*(partial(_with_switch, switch) for switch in switches), _with_floor, _without_frontend]
+    if not best.is_exact and (cpu_solver := _as_on_a_cpu(solver, speed)):
+        # This comes first, or a switch would make up for the wrong sizes. Only the runs judge it, not the preferences.
+        on_a_cpu = search.refined(attrs.evolve(best, solver=cpu_solver))
+        if on_a_cpu.found.misfit < (1 - _CLEAR_GAIN) * best.found.misfit:
+            best = on_a_cpu
+            changes.append(_with_short_prompts)
+    best = search.settled(best)
     for _ in range(_MOST_CHANGES):
-        if best.found.misfit < np.sum((_EXACT_ERROR * best.found.weights) ** 2):
+        if best.is_exact:
             break
         winner, changes = search.best_change(best, changes)
         if winner is best:
@@ -118,7 +125,6 @@ def fit_server(base: Batching, switches: Iterable[Mapping[str, object]], evaluat
 @attrs.frozen
 class _Search:
     base: Batching
-    usual_sizes: Floats
     evaluate: Evaluate
 
     def tried(self, candidate: Candidate) -> Fit:
@@ -153,7 +159,7 @@ class _Search:
         for change in changes:
             rival = self.tried(candidate) if (candidate := change(best)) else best
             # A limit that the runs never reach changes nothing, and must not win by having more rounds.
-            if rival.found.misfit != best.found.misfit or rival.solver is not best.solver:
+            if rival.found.misfit != best.found.misfit:
                 rivals.append(rival := self.refined(rival, to_beat=min(fit.found.misfit for fit in rivals)))
             if rival.at_aim.misfit < _CLEARLY_WORSE * best.found.misfit:
                 hopeful.append(change)
@@ -172,8 +178,7 @@ class _Search:
     def _departures(self, fit: Fit) -> int:
         switched = sum(getattr(fit.config, key) != getattr(self.base, key) for key in SWITCH_KEYS)
         switched += fit.config.step.short_prompt_tokens != self.base.step.short_prompt_tokens
-        resized = not np.array_equal(fit.solver.typical, self.usual_sizes)
-        return switched + resized + int(fit.vector[FLOOR] > 0) + (not fit.solver.with_frontend)
+        return switched + int(fit.vector[FLOOR] > 0) + (not fit.solver.with_frontend)
 
 
 def _as_on_a_cpu(solver: Solver, speed: Speed) -> Solver | None:
@@ -189,9 +194,9 @@ def _as_on_a_cpu(solver: Solver, speed: Speed) -> Solver | None:
     return attrs.evolve(solver, typical=typical)
 
 
-def _with_sizes(solver: Solver, short_prompt_tokens: int, fit: Fit) -> Candidate:
-    step = msgspec.structs.replace(fit.config.step, short_prompt_tokens=short_prompt_tokens)
-    return Candidate(msgspec.structs.replace(fit.config, step=step), fit.vector, solver)
+def _with_short_prompts(fit: Fit) -> Candidate | None:
+    step = msgspec.structs.replace(fit.config.step, short_prompt_tokens=_SHORT_PROMPT_TOKENS)
+    return _with_switch({"step": step}, fit)
 
 
 def _with_switch(switch: Mapping[str, object], fit: Fit) -> Candidate | None:

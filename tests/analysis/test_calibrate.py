@@ -152,7 +152,7 @@ def test_a_run_that_thrashes_predicts_a_lighter_load():
 def test_a_server_whose_requests_and_context_are_as_dear_as_on_a_cpu_is_fitted():
     base = {"async_scheduling": False, "max_sequences": 4, "block_tokens": 16}
     step = {"base_ms": 10, "token_ms": 3, "sequence_ms": 15, "context_ms": 0.06, "attention_ms": 2e-3}
-    server = {**base, "step": {**step, "short_prompt_tokens": 64}}
+    server = {**base, "step": step}
 
     def simulated(server, prompt_tokens, lanes):
         trace = synthetic(f"agents --plays 6 --prompt-tokens {prompt_tokens} --output-tokens 16 --seed {lanes}")
