@@ -79,7 +79,7 @@ def plan(
         model=as_stored({**served, "model": model.name, "shape": model.facts.shape, "library": library_name()}),
         targets=as_stored(attrs.asdict(targets)),
         gpu_price=prices,
-        cautions=[*cautions, *loaded.cautions(sets_arrivals=True)],
+        cautions=[*cautions, *loaded.cautions(sets_arrivals=True, steady=True)],
         without_answer=stock.unusable,
         ruled_out=stock.ruled_out,
     )
