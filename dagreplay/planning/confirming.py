@@ -18,7 +18,6 @@ from dagreplay.planning.screening import Screening
 from dagreplay.planning.trials import SIZE, Asking, roughly_smallest
 
 _FIRST_STRIDE = 1.12
-_FEWEST_SIZES = 2
 _MOST_GROWTH_IF_SLOWER = 4
 _CURVE_FACTORS = (1.5, 2.5, 4)
 
@@ -43,7 +42,7 @@ class Confirmation:
         return self.screening.job.fleet.server(self.design, 1).basis.tpot_error_p90 or 0
 
     def run(self) -> Asking[None]:
-        """The budget ends the narrowing, but not before a size has met the targets: a plan needs an answer."""
+        """The budget ends the narrowing, but not before one size has met the targets and a smaller one has missed."""
         screening, job, given = self.screening, self.screening.job, self.design.values()
         wanted, most = job.targets.attainment, screening.most_size(self.design)
         searcher = Searcher("replicas", wanted, math.inf, highest=most, first_stride=_FIRST_STRIDE)
@@ -51,7 +50,7 @@ class Confirmation:
         search = finding(given, job.point(Trial(given, IDLE)), searcher, guess)
         trials, left = next(search), screening.limits.budget_requests
         with suppress(StopIteration):
-            while left > 0 or not self.size or len(self.windows) < min(most, _FEWEST_SIZES):
+            while left > 0 or not self.size or 1 < self.size == min(self.windows):
                 rows = yield trials
                 for trial, row in zip(trials, rows, strict=True):
                     if trial.window != IDLE and row.status != "failed":

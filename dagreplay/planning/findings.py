@@ -103,6 +103,7 @@ def _choice(confirmation: Confirmation, gpu_price: Mapping[str, float]) -> Choic
         gpus_if_slower=gpus_at(confirmation.size_if_slower),
         bottleneck=smaller[0].bottleneck if smaller else None,
         figures=figures,
+        window_attainments=[row.attainment or 0 for row in confirmation.windows[size]],
         server=msgspec.to_builtins(server),
         commands=commands_of(server),
         notes=[*deployment_notes(server), f"The times are {server.basis.source}."],

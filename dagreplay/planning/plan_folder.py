@@ -50,6 +50,8 @@ class Choice(Struct, kw_only=True):
     bottleneck: Bottleneck | None
     """What gives out first with fewer GPUs."""
     figures: PointRow
+    window_attainments: list[float]
+    """`figures` pools these windows."""
     server: dict[str, Any]
     commands: dict[str, str]
     """What to start, by its role."""

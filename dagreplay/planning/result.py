@@ -88,10 +88,19 @@ class Plan(Displayable):
         return [
             *manifest.cautions,
             *([f"{outside} The real server may be off by more than is allowed for here."] if outside else []),
+            *self._on_close_calls(),
             *self._on_unlike_caches(),
             *(f"{gpu}: {why}" for gpu, why in manifest.without_answer.items()),
             *(f"A simulation FAILED, so a cheaper layout may exist: {error}" for error in manifest.failures),
         ]
+
+    def _on_close_calls(self) -> Iterator[str]:
+        for number, choice in enumerate(self.choices, 1):
+            if missed := [share for share in choice.window_attainments if share < self.targets.attainment]:
+                yield (
+                    f"Layout {number} has no margin: it met the targets overall, but missed them in {len(missed)} of "
+                    f"{len(choice.window_attainments)} windows, down to {min(missed):.1%}."
+                )
 
     def _on_unlike_caches(self) -> Iterator[str]:
         precisions = {choice.gpu: choice.server["deployment"]["kv_precision"] for choice in self.choices}
@@ -204,9 +213,9 @@ def _span(low: int | None, high: int | None) -> str:
 
 
 def _widest(choice: Choice) -> tuple[int, int | None]:
-    """The ends of both ranges together. If no size would do on a slower server, there is no upper end."""
+    """The ends of both ranges together. If either has no upper end, neither has this."""
     low = min(gpus for gpus in (choice.gpus, choice.gpus_low, choice.gpus_if_faster) if gpus)
-    return low, choice.gpus_if_slower and max(choice.gpus_if_slower, choice.gpus_high or 0)
+    return low, choice.gpus_if_slower and choice.gpus_high and max(choice.gpus_if_slower, choice.gpus_high)
 
 
 def _cost_span(choice: Choice, name: str) -> str:

@@ -12,7 +12,7 @@ from dagreplay.planning.options import PlanOptions
 from dagreplay.planning.screening import Screening
 from dagreplay.planning.trials import Asking, Job
 
-_USUAL_TRIALS_FOR_A_GPU, _USUAL_TRIALS_FOR_A_LAYOUT, _USUAL_TRIALS_FOR_A_FINALIST = 45, 3, 25
+_USUAL_TRIALS_FOR_A_GPU, _USUAL_TRIALS_FOR_A_LAYOUT, _USUAL_TRIALS_FOR_A_FINALIST = 30, 3, 22
 
 
 @attrs.define

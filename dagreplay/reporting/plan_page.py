@@ -17,9 +17,13 @@ from dagreplay.support.display import Table, format_number, format_share
 
 
 def frontier(tried: Sequence[Tried]) -> list[Tried]:
-    """Those that no other beats both in speed for each user and in throughput for each GPU, slowest first."""
+    """Those that no other beats both in speed for each user and in throughput for each GPU, slowest first.
+
+    Only those that meet the targets count, since a cluster whose prompts are stuck streams its few replies very fast.
+    """
     kept: list[Tried] = []
-    for one in sorted(tried, key=lambda one: (one.figures.user_tokens_per_s, one.output_tokens_per_gpu_s))[::-1]:
+    good = (one for one in tried if one.figures.meets_targets)
+    for one in sorted(good, key=lambda one: (one.figures.user_tokens_per_s, one.output_tokens_per_gpu_s))[::-1]:
         if not kept or one.output_tokens_per_gpu_s > kept[-1].output_tokens_per_gpu_s:
             kept.append(one)
     return kept[::-1]
@@ -49,6 +53,7 @@ def frontier_figure(plan: Plan) -> go.Figure:
             **_places(frontier(tried)), **group, name=f"{label(gpu)} frontier", mode="lines", hoverinfo="skip"
         )
         chosen = [(number, choice) for number, choice in enumerate(plan.choices, 1) if choice.gpu == gpu]
+        chosen.reverse()  # The best is drawn last, on top.
         chart.add_scatter(
             x=[choice.figures.user_tokens_per_s for _, choice in chosen],
             y=[(choice.figures.output_tokens_per_s or 0) / choice.gpus for _, choice in chosen],

@@ -14,6 +14,7 @@ from dagreplay.hardware.layouts import Layout
 from dagreplay.hardware.options import Hardware
 from dagreplay.planning.deploying import commands_of
 from tests.hardware.test_estimate import flags
+from tests.integration.test_ray import cluster  # noqa: F401
 from tests.support.processes import line_count, started, wait_until
 from tests.support.traces import synthetic
 
@@ -59,6 +60,8 @@ def test_each_choices_file_does_as_planned_in_a_run_of_its_own_and_prices_decide
         assert (prices[priced.best.gpu], priced.best.cost.hour) == (1, priced.best.gpus)
     assert line_count("plan/points.jsonl") == simulations
     assert len(list(Path("plan").glob("*.toml"))) == 2
+    priced.best.window_attainments = [0.99, 0.85, 0.95]
+    assert "missed them in 1 of 3 windows, down to 85.0%" in " ".join(priced.warnings())
     assert {line.name for line in priced.plot().data} >= {"h100", "h100 frontier", "h200", "h200 frontier"}
     assert cli("report", "plan", "--out", "page.html").code == 0
     assert Path("page.html").read_bytes() == Path("plan/report.html").read_bytes()
@@ -73,6 +76,13 @@ def test_an_interrupted_plan_resumes_to_the_same_answer(cli, trace):
     assert "Resuming" in cli("plan", trace, *FLAGS, "--gpu", "h100", "--out", "cut").err
     dagreplay.plan(trace, "whole", gpu="h100", **SMALL)
     assert Path("cut/plan.csv").read_text() == Path("whole/plan.csv").read_text()
+
+
+def test_a_plan_on_ray_gives_the_local_table(cluster, trace):  # noqa: F811
+    with started("plan", trace, *FLAGS, "--gpu", "h200", "--out", "ray", "--ray", cluster[0].address) as process:
+        assert process.wait() == 0, process.stderr.read()
+    dagreplay.plan(trace, "local", gpu="h200", **SMALL)
+    assert Path("ray/plan.csv").read_text() == Path("local/plan.csv").read_text()
 
 
 def test_an_edited_server_file_is_kept_and_another_plan_is_not_mixed_in(cli, trace):

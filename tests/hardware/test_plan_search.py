@@ -154,14 +154,14 @@ def test_costs_follow_from_the_price_and_the_throughput():
     assert (cost.hour, cost.million_output_tokens, cost.million_tokens, cost.lane_month) == (36, 10, 0.1, 360)
 
 
-def test_the_frontier_leaves_out_what_is_beaten_on_both_axes():
-    def point(speed, throughput):
-        figures = PointRow(status="ok", user_tokens_per_s=speed, output_tokens_per_s=throughput)
+def test_the_frontier_leaves_out_what_misses_or_is_beaten_on_both_axes():
+    def point(speed, throughput, meets=True):
+        figures = PointRow(status="ok", user_tokens_per_s=speed, output_tokens_per_s=throughput, meets_targets=meets)
         place = {"gpu": "gpu", "gpus": 1, "layout": "", "router": None, "host_gb": 0}
         return Tried(**place, load_divisor=1, is_screening=True, figures=figures)
 
     points = [point(50, 200), point(5, 20), point(90, 100), point(50, 150), point(20, 300), point(60, 100)]
-    assert [one.figures.user_tokens_per_s for one in frontier(points)] == [20, 50, 90]
+    assert [one.figures.user_tokens_per_s for one in frontier([*points, point(300, 5, meets=False)])] == [20, 50, 90]
 
 
 @pytest.mark.parametrize("given", ["h200=3.5,b200=5", ["h200=3.5", " b200 = 5"], {"h200": 3.5, "b200": 5}])
