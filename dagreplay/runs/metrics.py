@@ -184,7 +184,9 @@ def metrics(
         "client_stall": (ok | cut_short) & (column["client_stall_ns"] > 0),
         "no_cached_count": ok & ~reported,
     }
-    earlier = tally.serials[column["start_perf_ns"] < scope.from_ns].tolist()
+    served = ~tally.has_status("error")  # A prompt that was refused is neither computed nor cached.
+    earlier = tally.serials[served & (column["start_perf_ns"] < scope.from_ns)].tolist()
+    prompts = tally.serials[served & sent].tolist()
     attained = None
     if targets:
         judged, overloaded = (
@@ -210,9 +212,7 @@ def metrics(
         "unmeasured": {gap: int(lacking.sum()) for gap, lacking in gaps.items()},
         "floor_gated_share": tally.floor_gated / released if released else None,
         "cache_reuse": float(cached[reported].sum() / prompt[reported].sum()) if reported.any() else None,
-        "ideal_cache_reuse": ideal_cache_reuse(tally.graph, tally.serials[sent].tolist(), earlier)
-        if sent.any()
-        else None,
+        "ideal_cache_reuse": ideal_cache_reuse(tally.graph, prompts, earlier) if prompts else None,
         "prompt_tokens": {name: totals[name] for name in PROMPT_PARTS} if totals else None,
         "mean_queued_ms": totals["queued_ns"] / int(ok.sum()) / NS_PER_MS if totals else None,
         "preemptions": totals.get("preemptions"),

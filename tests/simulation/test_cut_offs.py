@@ -58,3 +58,9 @@ def test_a_load_or_a_duration_that_was_not_reached_is_named():
     assert "--lanes 16 was never reached" in summary
     assert "--duration-s 60 was not reached" in summary
     assert "reached:" not in repr(dagreplay.simulate(FIXTURE, server="fixed", lanes=2))
+
+
+def test_a_refused_prompt_does_not_lower_the_ceiling_on_reuse():
+    rows = row("a", ids=(1, 2)), row("b", edge("a"), ids=(1, 2)), row("huge", play="q", ids=range(10, 99))
+    run = dagreplay.simulate(write_trace(*rows), settings={"context_tokens": 100})
+    assert (run.counts["errors"], run.metrics["ideal_cache_reuse"]) == (1, 0.5)
