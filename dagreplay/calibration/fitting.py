@@ -109,8 +109,9 @@ def fit_server(base: Batching, switches: Iterable[Mapping[str, object]], evaluat
         # This comes first, or a switch would make up for the wrong sizes. Only the runs judge it, not the preferences.
         on_a_cpu = search.refined(attrs.evolve(best, solver=cpu_solver))
         if on_a_cpu.found.misfit < (1 - _CLEAR_GAIN) * best.found.misfit:
-            best = on_a_cpu
-            changes.append(_with_short_prompts)
+            # Short prompts move every other coefficient, so they get all the rounds that they need.
+            short = search.refined(search.refined(search.tried(_with_short_prompts(on_a_cpu))))
+            best = min(search.refined(on_a_cpu), short, key=lambda fit: fit.found.misfit)
     best = search.settled(best)
     for _ in range(_MOST_CHANGES):
         if best.is_exact:
@@ -194,9 +195,9 @@ def _as_on_a_cpu(solver: Solver, speed: Speed) -> Solver | None:
     return attrs.evolve(solver, typical=typical)
 
 
-def _with_short_prompts(fit: Fit) -> Candidate | None:
+def _with_short_prompts(fit: Fit) -> Candidate:
     step = msgspec.structs.replace(fit.config.step, short_prompt_tokens=_SHORT_PROMPT_TOKENS)
-    return _with_switch({"step": step}, fit)
+    return Candidate(msgspec.structs.replace(fit.config, step=step), fit.vector, fit.solver)
 
 
 def _with_switch(switch: Mapping[str, object], fit: Fit) -> Candidate | None:
