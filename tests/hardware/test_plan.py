@@ -119,7 +119,7 @@ def test_requests_beyond_the_context_are_left_out_loudly_and_long_contexts_have_
         ("--gpu h100,h200 --gpu-price 2", 2, "which GPU each price is for"),
         ("--gpu h300", 2, "no kernel timings for that GPU"),
         ("--gpu a100 --precision fp8", 2, "has no fp8 arithmetic"),
-        ("--gpu h200 --context-tokens 2000000 --token-scale 200 --kv-precision bf16", 1, "--max-context"),
+        ("--gpu h200 --context-tokens 2000000 --token-scale 800 --kv-precision bf16", 1, "--max-context"),
     ],
 )
 def test_what_cannot_be_planned_says_why(cli, trace, arguments, code, said):

@@ -36,7 +36,9 @@ def test_a_search_on_ray_gives_the_local_table(cluster):
         "--vary",
         "max_sequences=2,4",
         "--ttft-ms",
-        60,
+        300,
+        "--budget-requests",
+        20_000,
     )
     for name, extra in (("local", []), ("ray", ["--ray", cluster[0].address])):
         with started(*arguments, "--out", name, *extra) as process:
