@@ -25,8 +25,9 @@ def page_url(address: Address, path: str) -> URL:
 def metrics_address(text: str) -> Address:
     """As `--metrics-url` gives it. A bare server stands for its /metrics."""
     address = Address.parse(text, "--metrics-url")
-    url = page_url(address, "")
-    return attrs.evolve(address, base=url if url.path.strip("/") else page_url(address, "/metrics"))
+    path = URL(text.strip() if "://" in text else f"http://{text.strip()}").path
+    is_bare = path.strip("/") in ("", "v1")
+    return attrs.evolve(address, base=address.base.with_path("/metrics" if is_bare else path, keep_query=True))
 
 
 async def read_page(connections: Connections, url: URL, timeout_s: float = _TIMEOUT_S) -> str | None:

@@ -65,7 +65,8 @@ class Noise:
             "attainment",
         )  # Times and rates vary by factors. A share of 0 has no logarithm.
         if (reach := self._reach(key, by_factors)) is None:
-            return None
+            # A rate that fell to nothing has no stretches to resample, and no doubt about it either.
+            return _least(key, a) if not b and key.endswith("_per_s") else None
         if key.startswith("play_time_ms") and self._is_measured:
             # Plays that overlap share their bad moments, so their times are no surer than the pace of the whole run.
             reach = max(reach, self._reach("duration_s", by_factors) or 0)

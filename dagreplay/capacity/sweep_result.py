@@ -98,7 +98,7 @@ class Sweep(Displayable):
     @cached_property
     def winner(self) -> Winner | None:
         """The best of several answers, or where there are none, of the points."""
-        if self.manifest.vary.keys() - {self.axis} == {"seed"}:  # Those are repeats, not rivals.
+        if "seed" in self.manifest.vary:  # Those are repeats, and the luckiest would decide.
             return None
         if self.answers and self.axis:
             return best_answer(self.answers, self.axis)

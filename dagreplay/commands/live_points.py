@@ -33,7 +33,8 @@ class LivePool:
     folder: Path
     owns_runs: bool
     """Whether a run that is in a point's place is this sweep's own, from an attempt that was interrupted."""
-    _has_run: bool = False
+    has_run: bool
+    """Whether any point has been measured, in this attempt or an earlier one."""
 
     def evaluate(self, points: Sequence[Point]) -> Iterator[tuple[int, PointRow]]:
         for position, point in enumerate(points):
@@ -44,11 +45,11 @@ class LivePool:
                     log.warning("The client was stalled, so this point is measured once more.")
                     run = self._run(point, overwrite=True)
             except InputError as error:
-                if not self._has_run:  # Then the options are at fault, and no other point would do better.
+                if not self.has_run:  # Then the options are at fault, and no other point would do better.
                     raise
                 row = failed_row(str(error))
             else:
-                self._has_run, row = True, _row(run, point)
+                self.has_run, row = True, _row(run, point)
             figures = f"{format_number(row.requests_per_s)} requests/s, TTFT p90 {format_ms(row.ttft_p90_ms)}"
             log.info(f"{point.name}: {row.error if row.status == 'failed' else figures} {remark(row)}".strip())
             yield position, row

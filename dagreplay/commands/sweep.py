@@ -24,6 +24,7 @@ from dagreplay.capacity.sweep_folder import (
     holds_live_sweep,
     point_key,
     prepare_folder,
+    read_points,
     write_manifest,
 )
 from dagreplay.capacity.sweep_result import Sweep
@@ -146,7 +147,8 @@ class _Sweeper:
                 return measuring(given, point, searcher, guess, fmean(lengths_ns) / NS_PER_S, len(live.urls))
 
             self._announce()
-            pool = LivePool(self.loaded, live, folder.path, owns_runs)
+            has_run = any(point.row.status != "failed" for point in read_points(folder.path).values())
+            pool = LivePool(self.loaded, live, folder.path, owns_runs, has_run)
             self._evaluate(Runner(folder.path, base.point, pool, lambda _: None, manifest.points), search)
 
         with folder.locked():

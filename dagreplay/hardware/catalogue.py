@@ -24,7 +24,13 @@ GPU_SYSTEMS = {
     "gb200": "gb200",
     "gb300": "gb300",
 }
-_SAME_SHAPE = {"llama-3.3-70b": "llama-3.1-70b", "deepseek-v3.1": "deepseek-v3", "kimi-k2.6": "kimi-k2.5"}
+_SAME_SHAPE = {
+    "llama-3.3-70b": "llama-3.1-70b",
+    "deepseek-v3.1": "deepseek-v3",
+    "kimi-k2.6": "kimi-k2.5",
+    "kimi-k2.7-code": "kimi-k2.5",
+    "kimi-k2-thinking": "kimi-k2.5",
+}
 _PRECISION_WORDS: dict[str, Precision] = {"bf16": "bf16", "fp8": "fp8", "fp4": "fp4", "nvfp4": "fp4", "int4": "int4"}
 _TUNING_WORDS = re.compile(r"meta|nvidia|instruct|thinking|chat|base|it|\d{4}")
 
@@ -68,7 +74,7 @@ def _named(name: str) -> Model:
     precision = next((_PRECISION_WORDS[word] for word in _words(name) if word in _PRECISION_WORDS), None)
     if exact := next((path for path in bundled if name.lower() in (path.lower(), _leaf(path))), None):
         return Model(exact, bundled[exact], precision or bundled[exact].precision, _twin(bundled[exact]))
-    stem = _SAME_SHAPE.get(_stem(name), _stem(name))
+    stem = _SAME_SHAPE.get(_leaf(name)) or _SAME_SHAPE.get(_stem(name), _stem(name))
     if relatives := [path for path in bundled if _stem(path) == stem]:
         path = next((path for path in relatives if bundled[path].precision == precision), relatives[0])
         # The relative may be a quantised copy, whose precision and cache say nothing of the named model.

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from dagreplay.hardware.catalogue import find_model
 from graphcore.errors import InputError
+from graphcore.wording import option
 from sim.config import Batching, Deployment, Pool
 
 Role: TypeAlias = Literal["server", "prefill", "decode"]
@@ -57,6 +58,35 @@ def _checkpoint(model: str, deployment: Deployment) -> list[str]:
     return [f"{str(wanted).upper()}_CHECKPOINT"]
 
 
+def checkpoint_notes(pool: Pool) -> list[str]:
+    """What the commands cannot say about the model that they name."""
+    deployment, model = pool.deployment, find_model(pool.deployment.model or "")
+    notes = []
+    if model.is_stand_in:
+        notes.append(
+            f"The checkpoint is taken to be in {model.precision}. If it is not, give {option('precision')}."
+            + " Put its publisher before its name in the command." * ("/" not in model.name)
+        )
+    if model.facts.has_own_code:
+        notes.append(
+            "The checkpoint brings code of its own, so the engine may ask you to trust it (--trust-remote-code)."
+        )
+    if _context_tokens(pool) > model.facts.context_tokens:
+        notes.append(
+            f"The model's context is {model.facts.context_tokens:,} tokens. For more, add RoPE scaling settings."
+        )
+    if deployment.engine == "trtllm" and _kv_type(deployment, fp8="", bf16="bf16"):
+        notes.append("The checkpoint asks for an 8-bit KV cache, so turn that off in the engine's configuration.")
+    return notes
+
+
+def _kv_type(deployment: Deployment, *, fp8: str, bf16: str) -> str:
+    """Engines refuse or ignore bf16 unless the checkpoint asks for an 8-bit cache, as NVIDIA's fp4 ones do."""
+    facts = find_model(deployment.model or "").facts
+    asks_for_fp8 = facts.has_fp8_kv or (deployment.precision == "fp4" and not facts.has_mxfp4_experts)
+    return fp8 if deployment.kv_precision == "fp8" else bf16 * asks_for_fp8
+
+
 def _context_tokens(pool: Pool) -> int:
     return min(pool.context_tokens, pool.kv_tokens)
 
@@ -71,7 +101,7 @@ def _vllm(pool: Pool, tp: int, role: Role) -> Flags:
         "--tensor-parallel-size": tp,
         "--data-parallel-size": deployment.dp > 1 and deployment.dp,
         "--enable-expert-parallel": deployment.ep > 1,
-        "--kv-cache-dtype": deployment.kv_precision == "fp8" and "fp8",
+        "--kv-cache-dtype": _kv_type(deployment, fp8="fp8", bf16="bfloat16"),
         "--gpu-memory-utilization": deployment.memory_fraction,
         "--max-model-len": _context_tokens(pool),
         "--max-num-batched-tokens": pool.max_batched_tokens,
@@ -89,7 +119,7 @@ def _sglang(pool: Pool, tp: int, role: Role) -> Flags:
         "--dp-size": dp > 1 and dp,
         "--enable-dp-attention": dp > 1,
         "--ep-size": deployment.ep > 1 and deployment.ep,
-        "--kv-cache-dtype": deployment.kv_precision == "fp8" and "fp8_e4m3",
+        "--kv-cache-dtype": _kv_type(deployment, fp8="fp8_e4m3", bf16="bf16"),
         "--mem-fraction-static": deployment.memory_fraction,
         "--context-length": _context_tokens(pool),
         "--chunked-prefill-size": pool.max_batched_tokens * dp,

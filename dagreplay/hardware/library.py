@@ -53,6 +53,7 @@ class ModelFacts:
     has_fp8_dense: bool
     has_fp8_kv: bool
     """The checkpoint asks for an 8-bit KV cache, which engines then use by default."""
+    has_own_code: bool
 
 
 def bundled_models() -> list[str]:
@@ -81,6 +82,7 @@ def model_facts(path: str) -> ModelFacts:
         "mxfp4" in mode,
         "fp8" in dense_mode,
         config["raw_config"].get("kv_cache_quant_algo") == "fp8",
+        "auto_map" in config["raw_config"],
     )
 
 

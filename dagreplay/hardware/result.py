@@ -7,7 +7,7 @@ import attrs
 import msgspec
 
 from dagreplay.hardware.catalogue import find_gpu, find_model
-from dagreplay.hardware.launching import launch_commands
+from dagreplay.hardware.launching import checkpoint_notes, launch_commands
 from dagreplay.hardware.layouts import Layout
 from dagreplay.hardware.library import library_name
 from dagreplay.runs.load_range import describe_range
@@ -92,6 +92,7 @@ class Estimate(Displayable):
         ]
         if model.is_stand_in:
             notes.append(f"The sizes and the context limit are those of {model.facts.path}.")
+        notes += checkpoint_notes(config)
         if config.largest_request_tokens < config.context_tokens:
             notes.append(f"The KV cache is too small for the model's full context of {config.context_tokens:,} tokens.")
         if (machines := -(-(deployment.gpus or 1) * deployment.dp // gpu.machine_gpus)) > 1:

@@ -1,7 +1,7 @@
 """What to start for a planned server: the engines, and the router in front of them."""
 
 from dagreplay.hardware.catalogue import find_gpu
-from dagreplay.hardware.launching import launch_commands
+from dagreplay.hardware.launching import checkpoint_notes, launch_commands
 from sim.config import Batching, Pool
 
 _SGLANG_ROUTER = "python -m sglang_router.launch_router --worker-urls URL... --policy"
@@ -27,7 +27,7 @@ def commands_of(server: Batching) -> dict[str, str]:
 
 def deployment_notes(server: Batching) -> list[str]:
     """What the commands leave to the user."""
-    deployment, notes = server.deployment, []
+    deployment, notes = server.deployment, checkpoint_notes(server)
     if server.router == "session":
         notes.append("Clients must send each session's id in the header x-smg-routing-key.")
     if server.router == "dynamo-kv":

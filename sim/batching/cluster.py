@@ -101,7 +101,8 @@ class Cluster:
                 replica.catch_up(now_ns)
             cache, waiting = replica.cache, replica.waiting
             number, held = replica.overall_number, self._pool.kv_blocks - cache.free - cache.evictable
-            rows.append((now_ns, number, requests - waiting, waiting, held, cache.evictable, cache.host_used))
+            queued = waiting - replica.in_front_end(now_ns)
+            rows.append((now_ns, number, requests - waiting, queued, held, cache.evictable, cache.host_used))
         return rows
 
     def forget(self, copy: int) -> None:

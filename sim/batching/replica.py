@@ -64,6 +64,10 @@ class Replica:
         """The requests that it has and is not running."""
         return len(self.scheduler.waiting) + len(self.scheduler.restoring) + len(self._arriving)
 
+    def in_front_end(self, now_ns: int) -> int:
+        """Those of `waiting` that have yet to reach the queue, and that a real server's gauge would not count."""
+        return sum(ready_ns > now_ns for ready_ns, _, _ in self._arriving)
+
     def submit(self, request: ServedRequest, now_ns: int) -> None:
         waiting = self.scheduler.waiting
         may_be_next = not waiting or self.scheduler.is_ranked

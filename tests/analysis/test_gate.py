@@ -140,3 +140,11 @@ def test_the_plots_and_the_export_of_a_steady_run_cover_its_window():
     assert len(lines) > len(profiled) == run.metrics["steady"]["measured"]
     assert any(line["agent_depth"] and line["parent_correlation_id"][0].isdigit() for line in profiled)
     assert "not measured" in dagreplay.report(run).read_text(encoding="utf-8")
+
+
+def test_a_goodput_that_falls_to_nothing_fails_the_gate():
+    trace = synthetic("chains --plays 200 --turns 1")
+    runs = (dagreplay.simulate(trace, rate=2, ttft_ms=200, settings={"frontend_ms": ms}) for ms in (5, 300))
+    quick, slow = runs
+    assert dagreplay.compare(quick, slow, fail_if=["goodput_per_s>5%"]).exit_code == 1
+    assert slow.replicas["waiting"].mean() < 0.1  # The front end is no queue.

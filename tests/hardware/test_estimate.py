@@ -198,3 +198,10 @@ def test_the_simulated_file_matches_measurements_that_its_corrections_were_fitte
         for row in rows
     )
     assert len(errors) > 50 and errors[len(errors) // 2] < 0.05
+
+
+def test_the_command_and_its_notes_agree_with_the_checkpoint():
+    wide = dagreplay.estimate(model="nvidia/Kimi-K2.5-NVFP4", gpu="b200", tp=8, kv_precision="bf16")
+    assert (flags(wide.command)["--kv-cache-dtype"], "--trust-remote-code" in repr(wide)) == ("bfloat16", True)
+    relative = dagreplay.estimate(model="moonshotai/Kimi-K2.7-Code", gpu="b200")
+    assert (relative.gpus <= 8, "taken to be in int4" in " ".join(repr(relative).split())) == (True, True)
